@@ -1,0 +1,74 @@
+"""Turning what users hold into NumPy arrays that nobody else can change."""
+
+from numbers import Number
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from minigrad.errors import DataError, DTypeError, ShapeError
+
+# An ndarray, or anything that behaves as one under NumPy's dispatch, such as a Tensor.
+Array: TypeAlias = Any
+Shape: TypeAlias = tuple[int, ...]
+Axis: TypeAlias = int | tuple[int, ...] | None
+
+FLOATS = frozenset([np.dtype(np.float32), np.dtype(np.float64)])
+
+
+def to_array(data: Any, dtype: Any = None, name: str = "The data") -> Array:
+    """A new numeric ndarray from a list, scalar, array, Series or DataFrame."""
+    if type(data) is np.ndarray and data.dtype in FLOATS:
+        return np.array(data, dtype)
+    array = _from_pandas(data, name) if hasattr(data, "iloc") else _from_nested(data, name)
+    if array.dtype.kind == "c" and dtype is not None and np.dtype(dtype).kind != "c":
+        raise DTypeError(f"{name} is complex. Pass its real and imaginary parts as separate numbers.")
+    return array.astype(array.dtype.newbyteorder("=") if dtype is None else dtype, copy=False)
+
+
+def read_only(array: Array) -> Array:
+    """A view through which the array cannot be changed."""
+    if type(array) is not np.ndarray:
+        return array
+    view = array.view()
+    view.setflags(False)
+    return view
+
+
+def _from_pandas(data: Any, name: str) -> Array:
+    if data.ndim == 2:
+        if all(isinstance(dtype, np.dtype) and dtype.kind in "iuf" for dtype in data.dtypes):
+            return np.array(data.to_numpy(), order="C")
+        return np.column_stack([_from_pandas(column, name) for _, column in data.items()])
+    if data.name is not None:
+        name = f"{name} (column {data.name!r})"
+    if data.hasnans and data.dtype.kind not in "mM":
+        return _from_nested(data.astype(object).where(data.notna(), np.nan).to_numpy(), name)
+    return _from_nested(data.to_numpy(), name)
+
+
+def _from_nested(data: Any, name: str) -> Array:
+    if hasattr(data, "mask") and np.ma.is_masked(data):
+        raise DataError(f"{name} has masked entries. Drop them, or fill them with .filled(value).")
+    try:
+        array = np.array(data)
+    except ValueError as error:
+        raise ShapeError(f"{name} has rows of unequal length. Pad or cut them to one length.") from error
+    if array.dtype.kind in "biufc":
+        return array
+    if array.dtype.kind not in "OUS":
+        raise DTypeError(f"{name} has dtype {array.dtype}. Convert it to plain numbers first.")
+    # As objects, the numbers in a mixed list stay numbers, so the message can name the odd one.
+    for position, item in np.ndenumerate(np.array(data, dtype=object)):
+        if not isinstance(item, Number | np.bool_):
+            where = f" in row {position[0]}" if position else ""
+            raise DTypeError(f"{name} holds {item!r:.60}{where}, which is not a number. {_remedy(item)}")
+    numbers = np.array(array.tolist())
+    return numbers.astype(np.float64) if numbers.dtype.kind == "O" else numbers
+
+
+def _remedy(item: object) -> str:
+    if isinstance(item, str | bytes):
+        return "Parse text with pd.to_numeric, or encode categories with pd.get_dummies or pd.factorize."
+    if hasattr(item, "toarray"):
+        return "Make a sparse matrix dense with .toarray()."
+    return "Pass numbers in a list, an array, a Series or a DataFrame, with missing values dropped or filled."

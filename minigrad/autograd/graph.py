@@ -1,0 +1,210 @@
+"""The computation graph, and the backward pass over it.
+
+Each recorded op leaves a `Node` that points at the nodes of its inputs. Nothing points the other way, so a
+graph has no cycles and is freed as soon as its last Tensor is.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextvars import ContextVar
+from heapq import heappop, heappush
+from typing import Any
+
+import numpy as np
+
+from minigrad.arrays import Array
+from minigrad.autograd import diagnose
+from minigrad.ops.index import Piece, scatter_add
+from minigrad.ops.op import Op, Settings, holds, plain
+from minigrad.ops.reduce import sum_to_shape
+
+# Whether ops are being recorded. Each thread has its own value.
+recording: ContextVar[bool] = ContextVar("recording", default=True)
+
+# Backward frees saved arrays larger than this. Smaller ones stay, for drawing the graph afterwards.
+SMALL = 16
+
+# Counts down, so that a heap yields the newest node first.
+_ranks = itertools.count(0, -1)
+
+
+class Node:
+    """One recorded call: `out = op(*inputs, **settings)`. A parent is None for a constant input."""
+
+    __slots__ = ("grad", "inputs", "keeps_grad", "op", "out", "parents", "rank", "settings", "spent")
+
+    def __init__(
+        self, op: Op, parents: Sequence[Node | None], inputs: Sequence[Array], settings: Settings, out: Array
+    ) -> None:
+        self.op = op
+        self.parents = parents
+        self.inputs = inputs
+        self.settings = settings
+        self.out = out
+        self.rank = next(_ranks)
+        self.keeps_grad = self.spent = False
+        self.grad: Array = None
+
+    def release(self, g: Array) -> None:
+        """Replace each large saved array by its shape."""
+        self.spent = True
+        self.settings = {}
+        if self.out.size > SMALL:
+            self.out = self.out.shape
+        elif not self.keeps_grad:
+            self.grad = g
+        for value in self.inputs:
+            if getattr(value, "size", 0) > SMALL:
+                self.inputs = [v.shape if getattr(v, "size", 0) > SMALL else v for v in self.inputs]
+                break
+
+
+class Leaf(Node):
+    """Where a graph starts: a Tensor that the user made with `requires_grad=True`."""
+
+    __slots__ = ("applied", "stale")
+
+    def __init__(self) -> None:
+        self.parents = ()
+        self.rank = next(_ranks)
+        self.keeps_grad = True
+        self.clear()
+
+    def clear(self) -> None:
+        self.grad = None
+        self.applied = False  # An optimizer has stepped with this gradient.
+        self.stale = False  # And more was added to it since: zero_grad was forgotten.
+
+
+def backpropagate(
+    seeds: Sequence[tuple[Node, Array]],
+    targets: Collection[Node] | None = None,
+    retain_graph: bool = False,
+    as_tensor: Callable[[Array, Node | None], Array] | None = None,
+) -> dict[Node, Array]:
+    """Carry gradients from the seeds back to the targets, or to every node that keeps its gradient.
+
+    A node is newer than its parents, so going from newest to oldest reaches each one exactly once, after all
+    of its gradient has arrived. With `as_tensor`, the rules run on Tensors and so are recorded themselves.
+    """
+    results = [node.out for node, _ in seeds if node.parents]
+    useful = None if targets is None else _leading_to(targets, [node for node, _ in seeds])
+    gradients: dict[Node, Array] = {}  # The sum so far, for every node in the queue.
+    pieces: dict[Node, tuple[Array, list[Piece]]] = {}
+    queue: list[tuple[int, Node]] = []
+    found: dict[Node, Array] = {}
+    selected = False
+
+    def send(node: Node, g: Array) -> None:
+        if node not in gradients:
+            heappush(queue, (node.rank, node))
+        elif gradients[node] is not None:
+            g = gradients[node] if g is None else gradients[node] + g  # Never in place: `g` may be shared.
+        gradients[node] = g
+
+    for node, g in seeds:
+        send(node, g)
+    while queue:
+        node = heappop(queue)[1]
+        g = gradients.pop(node)
+        if node in pieces:
+            g = _with_pieces(g, *pieces.pop(node))
+        if node.keeps_grad if targets is None else node in targets:
+            found[node] = g
+        parents = node.parents
+        if not parents or (useful is not None and useful.isdisjoint(parents)):
+            continue
+        if node.spent:
+            raise diagnose.spent_graph(node.op)
+
+        op, inputs, out = node.op, node.inputs, node.out
+        selected |= op.selects
+        if as_tensor is not None:
+            inputs, out = list(map(as_tensor, inputs, parents)), as_tensor(out, node)
+        try:
+            joint = op.joint_rule and op.joint_rule(g, out, *inputs, **node.settings)
+            for position, parent in enumerate(parents):
+                if parent is None or (useful is not None and parent not in useful):
+                    continue
+                if joint is not None:
+                    share = joint[position]
+                elif position >= len(op.rules):
+                    raise diagnose.missing_rule(op, position)
+                elif (rule := op.rules[position]) is None:
+                    continue
+                else:
+                    share = rule(g, out, *inputs, **node.settings)
+                value = inputs[position]
+                if type(share) is Piece:
+                    pieces.setdefault(parent, (value, []))[1].append(share)
+                    share = None
+                elif getattr(share, "shape", None) != value.shape or share.dtype != value.dtype:
+                    share = _fitted(share, value, op, position)
+                send(parent, share)
+        except Exception as error:
+            error.add_note(diagnose.in_rule(op, error, on_tensors=as_tensor is not None))
+            raise
+        if not retain_graph:
+            node.release(g)
+
+    has_nan = selected and not all(holds(plain(g) == plain(g)) for g in found.values())
+    if has_nan and all(holds(np.isfinite(value)) for value in results):
+        raise diagnose.leaked_nan()
+    return found
+
+
+def accumulate(found: dict[Node, Array]) -> None:
+    """Add each gradient to its node's `.grad`."""
+    given: set[int] = set()
+    for node, g in found.items():
+        if node.grad is not None:
+            g = node.grad + g
+            if type(node) is Leaf and node.applied:
+                node.stale = True
+        elif g.base is not None or id(g) in given:
+            g = g.copy()  # Every leaf owns its gradient.
+        given.add(id(g))
+        node.grad = g
+
+
+def ancestry(roots: Iterable[Node], oldest: int = 1) -> list[Node]:
+    """The roots and all that they were computed from, oldest first, going no further back than a rank."""
+    seen = set(roots)
+    unvisited = list(seen)
+    while unvisited:
+        for parent in unvisited.pop().parents:
+            if parent is not None and parent not in seen and parent.rank <= oldest:
+                seen.add(parent)
+                unvisited.append(parent)
+    return sorted(seen, key=lambda node: -node.rank)
+
+
+def _leading_to(targets: Collection[Node], roots: Iterable[Node]) -> set[Node]:
+    """The targets and the nodes that depend on them. A gradient sent anywhere else is wasted work."""
+    useful = set(targets)
+    for node in ancestry(roots, oldest=max(target.rank for target in targets)):
+        if not useful.isdisjoint(node.parents):
+            useful.add(node)
+    return useful
+
+
+def _with_pieces(g: Array, value: Array, pieces: list[Piece]) -> Array:
+    indices = tuple([piece.index for piece in pieces])
+    total = scatter_add(*[piece.values for piece in pieces], indices=indices, shape=value.shape)
+    return total if g is None else g + total
+
+
+def _fitted(g: Any, value: Array, op: Op, position: int) -> Array:
+    """Give a rule's result the shape and dtype of the input that it belongs to."""
+    if type(g) in (int, float):
+        g = value.dtype.type(g)
+    if not hasattr(g, "dtype") or g.dtype.kind == "c":
+        raise diagnose.not_a_gradient(op, position, g)
+    if g.shape != value.shape:
+        aligned = zip(reversed(value.shape), reversed(g.shape))
+        if not op.broadcasts or g.ndim < value.ndim or any(n != 1 and n != m for n, m in aligned):
+            raise diagnose.wrong_shape(op, position, g.shape, value.shape)
+        g = sum_to_shape(g, value.shape)
+    return g if g.dtype == value.dtype else g.astype(value.dtype)

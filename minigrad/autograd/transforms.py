@@ -1,0 +1,149 @@
+"""Derivatives of functions: arrays in, arrays out. They nest, and go straight into SciPy."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from minigrad.arrays import FLOATS, Array
+from minigrad.autograd import diagnose
+from minigrad.autograd.gradients import gradients
+from minigrad.autograd.graph import Leaf, recording
+from minigrad.autograd.tensor import Tensor, as_tensor, grad_mode, wrap
+from minigrad.errors import DTypeError, GraphError, SettingError, ShapeError, UnsupportedError
+from minigrad.ops.op import Function
+
+Argnums: TypeAlias = int | Sequence[int]
+Derivative: TypeAlias = Callable[[Tensor, list[Tensor], bool], list[Tensor]]
+
+_inside_transform: ContextVar[bool] = ContextVar("inside_transform", default=False)
+
+
+def value_and_grad(f: Function, argnums: Argnums = 0) -> Function:
+    """A function that returns the scalar `f(...)` and its gradient, as `minimize(jac=True)` wants."""
+    return _transform(f, argnums, _gradient, with_value=True)
+
+
+def grad(f: Function, argnums: Argnums = 0) -> Function:
+    """The gradient of a scalar function with respect to an argument, or a tuple of them for several.
+
+    >>> grad(lambda x: np.sum(x**2))([1.0, 2.0])
+    array([2., 4.])
+    """
+    return _transform(f, argnums, _gradient)
+
+
+def jacobian(f: Function, argnums: Argnums = 0) -> Function:
+    """Every derivative of `f`, of shape `output.shape + input.shape`, in a pass per element of the smaller."""
+    return _transform(f, argnums, _jacobian)
+
+
+def hessian(f: Function, argnums: Argnums = 0) -> Function:
+    """Every second derivative of `f`. For several arguments, a tuple of tuples of blocks."""
+    if isinstance(argnums, int):
+        return jacobian(jacobian(f, argnums), argnums)
+    rows = [jacobian(jacobian(f, row), argnums) for row in argnums]
+    return lambda *args, **options: tuple(row(*args, **options) for row in rows)
+
+
+def _transform(f: Function, argnums: Argnums, derivative: Derivative, with_value: bool = False) -> Function:
+    positions = (argnums,) if isinstance(argnums, int) else tuple(argnums)
+
+    @functools.wraps(f, updated=())
+    def transformed(*args: Any, **options: Any) -> Any:
+        if not positions or not all(-len(args) <= position < len(args) for position in positions):
+            raise SettingError(f"argnums is {argnums}, but the call has {len(args)} positional arguments.")
+        # Whoever passed Tensors, or is differentiating this call, needs the result to stay in the graph.
+        as_tensors = _inside_transform.get() or any(isinstance(a, Tensor) for a in (*args, *options.values()))
+        create_graph = as_tensors and recording.get()
+        token = _inside_transform.set(True)
+        try:
+            with grad_mode(True):
+                variables = {position % len(args): _variable(args[position]) for position in positions}
+                # Copies, so that `f` may assign into its arguments.
+                arguments = [variables[i].copy() if i in variables else arg for i, arg in enumerate(args)]
+                out = _as_output(f(*arguments, **options))
+                results = derivative(out, [variables[i % len(args)] for i in positions], create_graph)
+        finally:
+            _inside_transform.reset(token)
+
+        def finished(t: Tensor) -> Any:
+            if as_tensors:
+                return t if create_graph else t.detach()
+            return t._data.copy() if t.ndim else t._data[()]
+
+        result = finished(results[0]) if isinstance(argnums, int) else tuple(map(finished, results))
+        return (finished(out), result) if with_value else result
+
+    return transformed
+
+
+def _variable(value: Any) -> Tensor:
+    """A node of its own for each transform, so that nested ones cannot mistake each other's variables."""
+    tensor = _as_output(value)
+    if tensor.dtype.kind in "biu":
+        tensor = tensor.astype(np.float64)
+    if tensor.dtype not in FLOATS:
+        raise diagnose.cannot_require_grad(tensor.dtype)
+    return tensor.copy() if tensor.requires_grad else wrap(tensor._data, Leaf())
+
+
+def _as_output(value: Any) -> Tensor:
+    if value is None:
+        raise DTypeError("Expected a number or an array, but got None. Does the function lack a return?")
+    if isinstance(value, list | tuple) and any(isinstance(item, Tensor | list | tuple) for item in value):
+        return as_tensor(np.stack([_as_output(item) for item in value]))
+    return as_tensor(value)
+
+
+def _gradient(out: Tensor, variables: list[Tensor], create_graph: bool) -> list[Tensor]:
+    if out.size != 1:
+        raise ShapeError(
+            f"grad needs a function that returns one number, but this one returned shape {out.shape}. "
+            "Sum the result, or use mg.jacobian."
+        )
+    return _pull_back(out, variables, None, create_graph)
+
+
+def _pull_back(out: Tensor, variables: list[Tensor], seed: Array, create_graph: bool) -> list[Tensor]:
+    """Gradients, with zeros for what `out` does not depend on. The graph stays, as it may be the caller's."""
+    found = gradients([out], variables, [seed], True, create_graph) if out.requires_grad else [None] * len(variables)
+    return [np.zeros_like(x) if g is None else g for g, x in zip(found, variables)]  # type: ignore[misc]
+
+
+def _jacobian(out: Tensor, variables: list[Tensor], create_graph: bool) -> list[Tensor]:
+    if 0 < sum(x.size for x in variables) < out.size and out.requires_grad:
+        try:
+            return _jacobian_by_columns(out, variables, create_graph)
+        except (UnsupportedError, GraphError, AttributeError):
+            pass  # Some rule cannot run on Tensors. Rows need only first derivatives.
+    rows = [_pull_back(out, variables, seed, create_graph) for seed in _unit_arrays(out)]
+    return [_assembled([row[i] for row in rows], 0, out, x) for i, x in enumerate(variables)]
+
+
+def _jacobian_by_columns(out: Tensor, variables: list[Tensor], create_graph: bool) -> list[Tensor]:
+    """The backward pass computes Jᵀv, which is linear in v. Differentiating that by v gives J's columns."""
+    v = Tensor(np.ones(out.shape, out.dtype), requires_grad=True)
+    with np.errstate(all="ignore"):  # Only the graph of this pass is used, not its values.
+        pulled = _pull_back(out, variables, v, create_graph=True)
+    return [
+        _assembled([_pull_back(g, [v], seed, create_graph)[0] for seed in _unit_arrays(x)], -1, out, x)
+        for g, x in zip(pulled, variables)
+    ]
+
+
+def _unit_arrays(like: Tensor) -> Any:
+    for position in range(like.size):
+        unit = np.zeros(like.shape, like.dtype)
+        unit.flat[position] = 1
+        yield wrap(unit)
+
+
+def _assembled(parts: list[Tensor], axis: int, out: Tensor, x: Tensor) -> Tensor:
+    if not parts:
+        return wrap(np.zeros(out.shape + x.shape, x.dtype))
+    return as_tensor(np.stack(parts, axis), x.dtype).reshape(out.shape + x.shape)

@@ -1,0 +1,70 @@
+"""Exception and warning types. Each message says what happened and what to do about it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+class MinigradError(Exception):
+    """Base of every error that minigrad raises on purpose."""
+
+
+class ShapeError(MinigradError, ValueError):
+    """Shapes do not fit together."""
+
+
+class DTypeError(MinigradError, TypeError):
+    """Data has a type that cannot be used here."""
+
+
+class DataError(MinigradError, ValueError):
+    """Data holds a value that cannot be used here, such as a label out of range."""
+
+
+class SettingError(MinigradError, ValueError):
+    """A setting is outside the values that make sense."""
+
+
+class GraphError(MinigradError, RuntimeError):
+    """The computation graph would be dropped, reused or given a wrong gradient."""
+
+
+class NonFiniteError(MinigradError, FloatingPointError):
+    """A loss or a gradient is NaN or infinite."""
+
+
+class UnsupportedError(MinigradError, TypeError, NotImplementedError):
+    """A function or an option that minigrad lacks."""
+
+
+class StateError(MinigradError, ValueError):
+    """Saved state does not fit the object that is loading it."""
+
+
+class CompileError(MinigradError, RuntimeError):
+    """A function does something that a compiled program could not repeat faithfully."""
+
+
+class UnknownValueError(CompileError):
+    """Code asked for the numbers in an array that only stands in for later values."""
+
+    def __init__(self, message: str, array: Any = None) -> None:
+        super().__init__(message)
+        self.array = array
+
+
+class BroadcastWarning(UserWarning):
+    """A column met a vector of the same length and became a square matrix."""
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Turn a failed import into one that names the extra to install."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"This needs {error.name}, which comes with minigrad's '{extra}' extra. "
+            f'In a clone of minigrad, run: pip install ".[{extra}]"',
+            name=error.name,
+        ) from error

@@ -1,0 +1,211 @@
+"""Ops that work on each element alone."""
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+
+from minigrad.arrays import Array
+from minigrad.errors import UnsupportedError
+from minigrad.ops.op import Function, Op, as_operand, implements, op, plain
+
+
+def _ufunc(ufunc: np.ufunc, *rules: Function | None, forward: Function | None = None) -> Op:
+    """The op for a ufunc. An operator as `forward` is ten times quicker than the ufunc on scalars."""
+    declared = op(numpy=ufunc, broadcasts=ufunc.nin > 1)(ufunc)
+    declared.name, declared.forward, declared.built_in = ufunc.__name__, forward or ufunc, True
+    declared.defvjp(*rules)
+    return declared
+
+
+@op
+def astype(x: Array, *, dtype: Any) -> Array:
+    return x.astype(dtype)
+
+
+astype.defvjp(lambda g, out, x, *, dtype: g.astype(x.dtype))
+
+
+def cast(x: Array, dtype: Any) -> Array:
+    """`x` in the given dtype. Rules use it wherever NumPy would promote float32."""
+    if type(x) in (int, float, bool):
+        return dtype.type(x)
+    return x if x.dtype == dtype else x.astype(dtype)
+
+
+@op(broadcasts=True)
+def keep(x: Array, mask: Array) -> Array:
+    """`x` where `mask` is true and 0 elsewhere, even where `x` is infinite or NaN."""
+    if x.size < 256:
+        return np.where(mask, x, x.dtype.type(0))
+    # Multiplying the bit patterns is as exact as np.where, and has no branch to mispredict.
+    return (x.view(f"i{x.itemsize}") * mask).view(x.dtype)
+
+
+keep.defvjp(lambda g, out, x, mask: keep(g, mask), None)
+
+
+@op
+def sigmoid(x: Array) -> Array:
+    """1 / (1 + exp(-x)), in a form that cannot overflow."""
+    small = np.exp(-abs(x))
+    return np.maximum(small, x >= 0) / (1 + small)
+
+
+sigmoid.defvjp(lambda g, out, x: g * out * (1 - out))
+
+add = _ufunc(np.add, lambda g, out, x, y: g, lambda g, out, x, y: g, forward=operator.add)
+subtract = _ufunc(np.subtract, lambda g, out, x, y: g, lambda g, out, x, y: -g, forward=operator.sub)
+multiply = _ufunc(np.multiply, lambda g, out, x, y: g * y, lambda g, out, x, y: g * x, forward=operator.mul)
+# Dividing by y * y instead would underflow for a tiny y.
+divide = _ufunc(np.divide, lambda g, out, x, y: g / y, lambda g, out, x, y: -(g * out / y), forward=operator.truediv)
+remainder = _ufunc(np.remainder, lambda g, out, x, y: g, lambda g, out, x, y: -g * (x // y))
+negative = _ufunc(np.negative, lambda g, out, x: -g, forward=operator.neg)
+positive = _ufunc(np.positive, lambda g, out, x: g)
+absolute = _ufunc(np.absolute, lambda g, out, x: g * np.sign(x))
+square = _ufunc(np.square, lambda g, out, x: g * x * 2)
+sqrt = _ufunc(np.sqrt, lambda g, out, x: g / (2 * out))
+reciprocal = _ufunc(np.reciprocal, lambda g, out, x: -(g * out * out))
+
+exp = _ufunc(np.exp, lambda g, out, x: g * out)
+expm1 = _ufunc(np.expm1, lambda g, out, x: g * np.exp(x))
+log = _ufunc(np.log, lambda g, out, x: g / x)
+log1p = _ufunc(np.log1p, lambda g, out, x: g / (1 + x))
+log2 = _ufunc(np.log2, lambda g, out, x: g / (x * math.log(2)))
+log10 = _ufunc(np.log10, lambda g, out, x: g / (x * math.log(10)))
+
+sin = _ufunc(np.sin, lambda g, out, x: g * np.cos(x))
+cos = _ufunc(np.cos, lambda g, out, x: -(g * np.sin(x)))
+tan = _ufunc(np.tan, lambda g, out, x: g * (1 + out * out))
+arcsin = _ufunc(np.arcsin, lambda g, out, x: g / np.sqrt((1 - x) * (1 + x)))
+arccos = _ufunc(np.arccos, lambda g, out, x: -(g / np.sqrt((1 - x) * (1 + x))))
+arctan = _ufunc(np.arctan, lambda g, out, x: g / (1 + x * x))
+sinh = _ufunc(np.sinh, lambda g, out, x: g * np.cosh(x))
+cosh = _ufunc(np.cosh, lambda g, out, x: g * np.sinh(x))
+tanh = _ufunc(np.tanh, lambda g, out, x: g * (1 - out * out))
+arcsinh = _ufunc(np.arcsinh, lambda g, out, x: g / np.cosh(out))
+arccosh = _ufunc(np.arccosh, lambda g, out, x: g / np.sinh(out))
+arctanh = _ufunc(np.arctanh, lambda g, out, x: g / ((1 - x) * (1 + x)))
+deg2rad = _ufunc(np.deg2rad, lambda g, out, x: np.deg2rad(g))
+rad2deg = _ufunc(np.rad2deg, lambda g, out, x: np.rad2deg(g))
+
+
+def _flat(g: Array, out: Array, *inputs: Array, **settings: Any) -> Array:
+    return np.zeros_like(g)
+
+
+sign, floor, ceil, trunc, rint = (_ufunc(f, _flat) for f in (np.sign, np.floor, np.ceil, np.trunc, np.rint))
+floor_divide = _ufunc(np.floor_divide, _flat, _flat)
+
+
+@op
+def rounded(x: Array, *, decimals: int) -> Array:
+    return np.round(x, decimals)
+
+
+rounded.defvjp(_flat)
+
+
+@implements(np.round, np.around)
+def _round(a: Array, decimals: int = 0) -> Array:
+    return rounded(a, decimals=decimals)
+
+
+def nonzero(x: Array) -> Array:
+    """`x` with 1 in place of 0: a safe divisor, for a numerator that is 0 there too."""
+    return x + (plain(x) == 0)
+
+
+def _power_base_rule(g: Array, out: Array, x: Array, y: Array) -> Array:
+    if type(y) in (int, float):
+        return g * 0 if y == 0 else g * y * (x if y == 2 else x ** (y - 1))
+    y = cast(y, out.dtype)
+    # x**0 is flat at x = 0, where the formula would give 0 * inf.
+    return g * y * x ** (y - 1 + ((plain(x) == 0) & (plain(y) == 0)))
+
+
+power = _ufunc(
+    np.power,
+    _power_base_rule,
+    lambda g, out, x, y: g * out * np.log(nonzero(cast(x, out.dtype))),
+    forward=operator.pow,
+)
+hypot = _ufunc(np.hypot, lambda g, out, x, y: g * (x / nonzero(out)), lambda g, out, x, y: g * (y / nonzero(out)))
+
+
+def _arctan2_rule(g: Array, out: Array, y: Array, x: Array) -> tuple[Array, Array]:
+    scale = nonzero(abs(plain(x)) + abs(plain(y)))  # Keeps the squares in range, and cancels out.
+    x, y = x / scale, y / scale
+    g = g / (nonzero(x * x + y * y) * scale)
+    return g * x, -(g * y)
+
+
+arctan2 = _ufunc(np.arctan2)
+arctan2.defvjp_joint(_arctan2_rule)
+
+
+def _logaddexp_rule(g: Array, out: Array, x: Array, y: Array) -> tuple[Array, Array]:
+    defined = plain(out) != -np.inf  # Two impossible events share the gradient, rather than make it NaN.
+    gap = keep(cast(x, out.dtype), defined) - keep(cast(y, out.dtype), defined)
+    return g * sigmoid(gap), g * sigmoid(-gap)
+
+
+logaddexp = _ufunc(np.logaddexp)
+logaddexp.defvjp_joint(_logaddexp_rule)
+
+
+def _if_greater(g: Array, x: Array, y: Array) -> Array:
+    """All of `g` where x > y, and half where they tie."""
+    x, y = plain(x), plain(y)
+    return keep(g, x >= y) / ((x == y) + np.int8(1))
+
+
+maximum = _ufunc(np.maximum, lambda g, out, x, y: _if_greater(g, x, y), lambda g, out, x, y: _if_greater(g, y, x))
+minimum = _ufunc(np.minimum, lambda g, out, x, y: _if_greater(g, y, x), lambda g, out, x, y: _if_greater(g, x, y))
+
+
+@op(broadcasts=True)
+def clip(x: Array, low: Array, high: Array) -> Array:
+    return np.clip(x, low, high)
+
+
+clip.defvjp(
+    lambda g, out, x, low, high: keep(g, plain(out) == plain(x)),
+    lambda g, out, x, low, high: keep(g, (plain(x) < plain(low)) & (plain(out) == plain(low))),
+    lambda g, out, x, low, high: keep(
+        g, (plain(out) < plain(x)) | (low is not None and plain(high) < plain(low)) & (plain(out) != plain(x))
+    ),
+)
+
+
+@implements(np.clip)
+def _clip(a: Array, a_min: Array = None, a_max: Array = None, *, min: Array = None, max: Array = None) -> Array:
+    return clip(a, min if a_min is None else a_min, max if a_max is None else a_max)
+
+
+@op(broadcasts=True, selects=True)
+def where(condition: Array, x: Array, y: Array) -> Array:
+    return np.where(condition, x, y)
+
+
+where.defvjp(
+    None,
+    lambda g, out, condition, x, y: keep(g, condition),
+    lambda g, out, condition, x, y: keep(g, np.logical_not(condition)),
+)
+
+
+@implements(np.where)
+def _where(condition: Array, *branches: Array) -> Array:
+    condition = plain(as_operand(condition))
+    if not branches:
+        return np.nonzero(condition)
+    return where(cast(condition, np.dtype(bool)), *branches)
+
+
+@implements(np.astype)
+def _astype(x: Array, dtype: Any, *, copy: bool = True) -> Array:
+    if np.dtype(dtype).kind not in "biufc":
+        raise UnsupportedError(f"A Tensor holds numbers, not {np.dtype(dtype)}. Convert t.numpy() instead.")
+    return astype(x, dtype=dtype)

@@ -1,0 +1,165 @@
+"""Indexing and assignment. Gathering and scattering are each other's gradient."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from minigrad.arrays import Array, Shape
+from minigrad.errors import ShapeError
+from minigrad.ops.elementwise import keep
+from minigrad.ops.op import Operand, as_array, implements, op, plain
+from minigrad.ops.shape import along, copy, moveaxis
+
+Index: TypeAlias = tuple[Any, ...]
+
+_BASIC = frozenset([int, slice, type(None), type(Ellipsis)])
+
+
+class Piece:
+    """A gradient that is zero outside `index`. The engine adds all of an array's pieces into one buffer."""
+
+    __slots__ = ("index", "values")
+
+    def __init__(self, index: Index, values: Array) -> None:
+        self.index, self.values = index, values
+
+
+@op(views=True)
+def getitem(x: Array, *, index: Index) -> Array:
+    return x[index]
+
+
+@op(selects=True)
+def masked(x: Array, *, index: Index) -> Array:
+    return x[index]
+
+
+for _op in (getitem, masked):
+    _op.defvjp(lambda g, out, x, *, index: Piece(index, g))
+
+
+def as_index(index: Any) -> Index:
+    """An index as a tuple of integers, slices, None, Ellipsis and arrays."""
+    parts = index if type(index) is tuple else (index,)
+    return parts if is_basic(parts) else tuple(map(_index_part, parts))
+
+
+def _index_part(part: Any) -> Any:
+    if type(part) in _BASIC or isinstance(part, Operand):
+        return plain(part)
+    if isinstance(part, np.integer):
+        return int(part)
+    array = np.asarray(part)
+    return array.astype(np.intp) if array.size == 0 and array.dtype != bool else array
+
+
+def is_basic(index: Index) -> bool:
+    """Whether an index has no arrays in it."""
+    return _BASIC.issuperset(map(type, index))
+
+
+def has_mask(index: Index) -> bool:
+    return any(type(part) not in _BASIC and part.dtype == bool for part in index)
+
+
+def _may_repeat(index: Index) -> bool:
+    return any(type(part) not in _BASIC and part.dtype != bool for part in index)
+
+
+@op
+def scatter_add(*values: Array, indices: Sequence[Index], shape: Shape) -> Array:
+    """Zeros, with each of `values` added at its index. An element that is named twice receives twice."""
+    total = np.zeros(shape, values[0].dtype)
+    positions = None
+    for count, (index, value) in enumerate(zip(indices, values)):
+        if not _may_repeat(index):
+            total[index] = total[index] + value if count else value
+        elif len(shape) == 1 or value.size * 32 < total.size:
+            np.add.at(total, index, value)
+        else:  # np.add.at is many times quicker on one axis than on several.
+            positions = np.arange(total.size).reshape(shape) if positions is None else positions
+            np.add.at(total.reshape(-1), positions[index].reshape(-1), value.reshape(-1))
+    return total
+
+
+scatter_add.defvjp_joint(lambda g, out, *values, indices, shape: [g[index] for index in indices])
+
+
+@op(broadcasts=True, selects=True)
+def setitem(x: Array, value: Array, *, index: Index) -> Array:
+    """A copy of `x` with `x[index] = value`."""
+    changed = np.array(x)
+    changed[index] = value
+    return changed
+
+
+@op
+def last_writes(written: Array, *, index: Index, shape: Shape) -> Array:
+    """Which of the written values survive: where an index repeats, only the last does."""
+    writers = np.arange(written.size).reshape(written.shape)
+    slots = np.empty(shape, np.intp)
+    slots[index] = writers
+    return slots[index] == writers
+
+
+def _setitem_value_rule(g: Array, out: Array, x: Array, value: Array, *, index: Index) -> Array:
+    g = g[index]
+    if _may_repeat(index):
+        g = keep(g, last_writes(plain(g), index=index, shape=x.shape))
+    return g.reshape((1,) * (value.ndim - g.ndim) + g.shape)  # NumPy lets a value have spare leading axes.
+
+
+setitem.defvjp(lambda g, out, x, value, *, index: setitem(g, 0, index=index), _setitem_value_rule)
+
+
+@implements(np.take)
+def take(a: Array, indices: Array, axis: int | None = None) -> Array:
+    if axis is None:
+        a, axis = np.ravel(a), 0
+    positions = _index_part(indices)
+    if getattr(positions, "dtype", None) == np.bool_:
+        positions = positions.astype(np.intp)
+    return copy(as_array(a)[along(axis, np.ndim(a), positions)])
+
+
+@implements(np.take_along_axis)
+def take_along_axis(arr: Array, indices: Array, axis: int | None = -1) -> Array:
+    if axis is None:
+        arr, axis = np.ravel(arr), 0
+    if indices.ndim != arr.ndim or indices.dtype.kind not in "iu":
+        raise ShapeError(
+            f"take_along_axis needs integer indices with {arr.ndim} axes, "
+            f"but got {indices.dtype} of shape {indices.shape}."
+        )
+    index = [np.arange(n).reshape((n,) + (1,) * (arr.ndim - 1 - i)) for i, n in enumerate(arr.shape)]
+    index[normalize_axis_index(axis, arr.ndim)] = plain(indices)
+    return arr[tuple(index)]
+
+
+@implements(np.sort)
+def sort(a: Array, axis: int | None = -1, kind: Any = None, *, stable: bool | None = None) -> Array:
+    return take_along_axis(a, np.argsort(plain(a), axis, kind, stable=stable), axis)
+
+
+def _diagonal_index(rows: int, columns: int, offset: int) -> Index:
+    steps = np.arange(max(0, min(rows + min(offset, 0), columns - max(offset, 0))))
+    return steps + max(-offset, 0), steps + max(offset, 0)
+
+
+@implements(np.diagonal)
+def diagonal(a: Array, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
+    if (a.ndim, axis1, axis2) != (2, 0, 1):
+        a = moveaxis(a, (axis1, axis2), (-2, -1))
+    return a[(..., *_diagonal_index(a.shape[-2], a.shape[-1], offset))]
+
+
+@implements(np.diag)
+def _diag(v: Array, k: int = 0) -> Array:
+    if v.ndim == 2:
+        return diagonal(v, k)
+    if v.ndim != 1:
+        raise ShapeError(f"np.diag takes a vector or a matrix, but got shape {v.shape}.")
+    size = len(v) + abs(k)
+    return scatter_add(v, indices=(_diagonal_index(size, size, k),), shape=(size, size))

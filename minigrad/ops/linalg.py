@@ -1,0 +1,117 @@
+"""Matrix products and factorisations."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minigrad.arrays import Array
+from minigrad.ops.op import as_array, implements, op
+
+
+@op(numpy=np.matmul, broadcasts=True)
+def matmul(a: Array, b: Array) -> Array:
+    return product(a, b)
+
+
+def product(a: Array, b: Array) -> Array:
+    """a @ b. For an outer product NumPy skips BLAS, and is several times slower than broadcasting."""
+    if np.ndim(a) > 1 < np.ndim(b) and a.shape[-1] == 1 == b.shape[-2] and a.size * b.size > 512:
+        return a * b
+    return a @ b
+
+
+def _matmul_left_rule(g: Array, out: Array, a: Array, b: Array) -> Array:
+    if b.ndim == 1:
+        return g[..., None] * b
+    if a.ndim == 1:
+        return (b @ g[..., None])[..., 0]
+    return product(g, b.mT)
+
+
+def _matmul_right_rule(g: Array, out: Array, a: Array, b: Array) -> Array:
+    if a.ndim == 1:
+        return g * a if b.ndim == 1 else a[:, None] * g[..., None, :]
+    if b.ndim == 1:
+        return g @ a if a.ndim == 2 else (g[..., None, :] @ a)[..., 0, :]
+    if b.ndim == 2 < a.ndim:  # One product over the whole batch, rather than one each and a sum.
+        return as_rows(a).T @ as_rows(g)
+    return product(a.mT, g)
+
+
+matmul.defvjp(_matmul_left_rule, _matmul_right_rule)
+
+
+def as_rows(x: Array) -> Array:
+    """A matrix with the last axis of `x` as its columns."""
+    if x.ndim == 2:
+        return x
+    return x.reshape(-1, x.shape[-1]) if x.size else x.reshape(int(np.prod(x.shape[:-1])), x.shape[-1])
+
+
+@op(broadcasts=True)
+def solve(a: Array, b: Array) -> Array:
+    return np.linalg.solve(a, b)
+
+
+def _solve_rule(g: Array, out: Array, a: Array, b: Array) -> tuple[Array, Array]:
+    for_b = solve(a.mT, g)
+    return product(-for_b, out.mT), for_b
+
+
+solve.defvjp_joint(_solve_rule)
+
+
+@implements(np.linalg.solve)
+def _solve(a: Array, b: Array) -> Array:
+    b = as_array(b)
+    return solve(a, b[:, None])[..., 0] if b.ndim == 1 else solve(a, b)
+
+
+@op(numpy=np.linalg.inv)
+def inv(a: Array) -> Array:
+    return np.linalg.inv(a)
+
+
+inv.defvjp(lambda g, out, a: -(out.mT @ g @ out.mT))
+
+
+@op
+def slogdet(a: Array) -> Array:
+    """The sign and the logarithm, stacked, since an op has one output."""
+    return np.stack(np.linalg.slogdet(a))
+
+
+slogdet.defvjp(lambda g, out, a: g[1, ..., None, None] * inv(a).mT)
+
+
+class SlogdetResult(NamedTuple):
+    sign: Any
+    logabsdet: Any
+
+
+@implements(np.linalg.slogdet)
+def _slogdet(a: Array) -> SlogdetResult:
+    both = slogdet(a)
+    return SlogdetResult(both.detach()[0], both[1])
+
+
+@op
+def cholesky(a: Array) -> Array:
+    return np.linalg.cholesky(a)
+
+
+def _cholesky_rule(g: Array, out: Array, a: Array) -> Array:
+    """NumPy reads only the lower triangle of `a`, so that is where the gradient goes."""
+    size = a.shape[-1]
+    lower_half = np.tri(size, dtype=out.dtype) - np.eye(size, dtype=out.dtype) / 2
+    inverse = inv(out)
+    spread = inverse.mT @ ((out.mT @ g) * lower_half) @ inverse
+    return (spread + spread.mT) * lower_half
+
+
+cholesky.defvjp(_cholesky_rule)
+
+
+@implements(np.linalg.cholesky)
+def _cholesky(a: Array, *, upper: bool = False) -> Array:
+    return cholesky(a.mT).mT if upper else cholesky(a)

@@ -1,0 +1,42 @@
+"""Functions that ask about values or shapes. No gradient flows through an answer, so none needs a rule."""
+
+from typing import Any
+
+import numpy as np
+
+from minigrad.ops.op import NUMPY_FUNCTIONS, Function, Op, op, plain
+
+
+def _comparison(ufunc: np.ufunc) -> Op:
+    declared = op(numpy=ufunc)(ufunc)
+    declared.forward, declared.built_in = ufunc, True
+    return declared
+
+
+# These give boolean Tensors.
+COMPARISONS = {
+    ufunc: _comparison(ufunc)
+    for ufunc in (
+        *(np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal),
+        *(np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert),
+        *(np.logical_and, np.logical_or, np.logical_xor, np.logical_not),
+    )
+}
+
+
+def _on_plain_values(function: Function) -> Function:
+    def query(*args: Any, **options: Any) -> Any:
+        return function(*map(plain, args), **{name: plain(value) for name, value in options.items()})
+
+    return query
+
+
+# These give what NumPy gives.
+QUERIES: tuple[Function, ...] = (
+    *(np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj),
+    *(np.argmax, np.argmin, np.argsort, np.argpartition, np.argwhere, np.nonzero, np.flatnonzero),
+    *(np.count_nonzero, np.searchsorted, np.digitize, np.any, np.all),
+    *(np.isfinite, np.isinf, np.isnan, np.isposinf, np.isneginf, np.signbit),
+    *(np.isclose, np.allclose, np.array_equal),
+)
+NUMPY_FUNCTIONS.update({function: _on_plain_values(function) for function in QUERIES})

@@ -1,0 +1,30 @@
+"""Checks on the settings that users pass to layers, optimizers and training."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any, TypeVar
+
+from minigrad.errors import SettingError
+
+T = TypeVar("T")
+
+
+def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
+    """The value as a Python float, which unlike a NumPy one does not promote float32."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not low <= float(value) <= high:
+        limits = f" from {low} to {high}" if high < math.inf else f", {low} or more" if low > -math.inf else ""
+        raise SettingError(f"{name} must be a number{limits}, but it is {value!r}.")
+    return float(value)
+
+
+def count(name: str, value: Any, low: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < low:
+        raise SettingError(f"{name} must be a whole number, {low} or more, but it is {value!r}.")
+    return int(value)
+
+
+def choice(name: str, value: T, options: Collection[T]) -> T:
+    if value not in options:
+        raise SettingError(f"{name} must be one of {', '.join(map(repr, options))}, but it is {value!r}.")
+    return value
