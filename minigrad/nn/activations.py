@@ -1,0 +1,147 @@
+"""Activation functions, each with its Module."""
+
+import math
+from typing import Any
+
+from minigrad import settings
+from minigrad.autograd.tensor import Tensor
+from minigrad.errors import SettingError
+from minigrad.nn.layers import as_float
+from minigrad.nn.module import Module
+from minigrad.ops import elementwise, neural, normal, reduce
+from minigrad.ops.op import Op
+
+
+def _run(op: Op, x: Any, **options: Any) -> Tensor:
+    x = as_float(x)
+    return x._apply(op, (x,), options)  # type: ignore[no-any-return]
+
+
+def sigmoid(x: Any) -> Tensor:
+    """1 / (1 + exp(-x))."""
+    return _run(elementwise.sigmoid, x)
+
+
+def tanh(x: Any) -> Tensor:
+    """The hyperbolic tangent."""
+    return _run(elementwise.tanh, x)
+
+
+def relu(x: Any) -> Tensor:
+    """max(x, 0). Its derivative at 0 is 0."""
+    return _run(neural.relu, x)
+
+
+def leaky_relu(x: Any, negative_slope: float = 0.01) -> Tensor:
+    """x above 0, and `negative_slope * x` elsewhere. Its derivative at 0 is `negative_slope`."""
+    return _run(neural.leaky_relu, x, slope=settings.number("negative_slope", negative_slope))
+
+
+def elu(x: Any, alpha: float = 1.0) -> Tensor:
+    """x above 0, and alpha * (exp(x) - 1) elsewhere."""
+    x = as_float(x)
+    below = _run(elementwise.expm1, elementwise.keep(x, x <= 0))
+    return relu(x) + (below if alpha == 1 else settings.number("alpha", alpha) * below)
+
+
+def silu(x: Any) -> Tensor:
+    """x * sigmoid(x)."""
+    x = as_float(x)
+    return sigmoid(x) * x
+
+
+def gelu(x: Any, approximate: str = "none") -> Tensor:
+    """x * Φ(x), where Φ is the normal distribution function. "tanh" gives the common approximation."""
+    x = as_float(x)
+    if settings.choice("approximate", approximate, ("none", "tanh")) == "none":
+        return _run(normal.normal_cdf, x) * x
+    scale = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2u).
+    return sigmoid(x * (scale + scale * 0.044715 * x**2)) * x
+
+
+def softplus(x: Any, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    """log(1 + exp(beta * x)) / beta, and x itself where beta * x is above the threshold."""
+    beta, threshold = settings.number("beta", beta), settings.number("threshold", threshold)
+    if beta == 0:
+        raise SettingError("softplus divides by beta, so it cannot be 0.")
+    if beta == 1:
+        return _run(neural.softplus, x, threshold=threshold)
+    return _run(neural.softplus, as_float(x) * beta, threshold=threshold) / beta
+
+
+def softmax(x: Any, axis: int = -1) -> Tensor:
+    """exp(x), scaled to add up to 1 along an axis. A row that is all -inf gives zeros."""
+    return _run(reduce.softmax, x, axis=axis)
+
+
+def log_softmax(x: Any, axis: int = -1) -> Tensor:
+    """log(softmax(x)), without overflow or underflow."""
+    return _run(neural.log_softmax, x, axis=axis)
+
+
+class Sigmoid(Module):
+    def forward(self, x: Any) -> Tensor:
+        return sigmoid(x)
+
+
+class Tanh(Module):
+    def forward(self, x: Any) -> Tensor:
+        return tanh(x)
+
+
+class ReLU(Module):
+    def forward(self, x: Any) -> Tensor:
+        return relu(x)
+
+
+class LeakyReLU(Module):
+    def __init__(self, negative_slope: float = 0.01) -> None:
+        self.negative_slope = settings.number("negative_slope", negative_slope)
+
+    def forward(self, x: Any) -> Tensor:
+        return leaky_relu(x, self.negative_slope)
+
+
+class ELU(Module):
+    def __init__(self, alpha: float = 1.0) -> None:
+        self.alpha = settings.number("alpha", alpha)
+
+    def forward(self, x: Any) -> Tensor:
+        return elu(x, self.alpha)
+
+
+class SiLU(Module):
+    def forward(self, x: Any) -> Tensor:
+        return silu(x)
+
+
+class GELU(Module):
+    def __init__(self, approximate: str = "none") -> None:
+        self.approximate = settings.choice("approximate", approximate, ("none", "tanh"))
+
+    def forward(self, x: Any) -> Tensor:
+        return gelu(x, self.approximate)
+
+
+class Softplus(Module):
+    def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
+        self.beta, self.threshold = settings.number("beta", beta), settings.number("threshold", threshold)
+
+    def forward(self, x: Any) -> Tensor:
+        return softplus(x, self.beta, self.threshold)
+
+
+class Softmax(Module):
+    def __init__(self, axis: int = -1) -> None:
+        self.axis = axis
+
+    def forward(self, x: Any) -> Tensor:
+        return softmax(x, self.axis)
+
+
+class LogSoftmax(Module):
+    def __init__(self, axis: int = -1) -> None:
+        self.axis = axis
+
+    def forward(self, x: Any) -> Tensor:
+        return log_softmax(x, self.axis)

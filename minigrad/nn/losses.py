@@ -1,0 +1,278 @@
+"""Loss functions, each with its Module. A target is cast to the dtype of the prediction."""
+
+from typing import Any
+
+import numpy as np
+
+from minigrad import settings
+from minigrad.arrays import Array, Shape
+from minigrad.autograd.tensor import Tensor, as_tensor
+from minigrad.errors import DataError, ShapeError
+from minigrad.nn.activations import log_softmax, softplus
+from minigrad.nn.layers import as_float
+from minigrad.nn.module import Module
+from minigrad.ops import elementwise, neural, reduce
+from minigrad.ops.op import holds
+
+_REDUCTIONS = ("mean", "sum", "none")
+
+
+def _reduced(losses: Tensor, reduction: str) -> Tensor:
+    if settings.choice("reduction", reduction, _REDUCTIONS) == "none":
+        return losses
+    return losses._apply(reduce.mean if reduction == "mean" else reduce.sum, (losses,), {})
+
+
+def _differ_by_a_column(a: Shape, b: Shape) -> bool:
+    return a == (*b, 1) or b == (*a, 1)
+
+
+def _paired(prediction: Any, target: Any) -> tuple[Tensor, Tensor]:
+    """Both in one shape and dtype. (N, 1) and (N,) pair up; nothing is broadcast."""
+    prediction = as_float(prediction)
+    target, shape = as_tensor(target, prediction._data.dtype), prediction._data.shape
+    if target._data.shape == shape:
+        return prediction, target
+    if not _differ_by_a_column(shape, target.shape):
+        raise ShapeError(
+            f"The prediction has shape {shape}, but the target has {target.shape}. "
+            "Give one target for each predicted number."
+        )
+    return prediction, target.reshape(shape)
+
+
+def mse_loss(prediction: Any, target: Any, *, reduction: str = "mean") -> Tensor:
+    """(prediction - target)². The mean is over every element, and has no factor of ½."""
+    prediction, target = _paired(prediction, target)
+    return _reduced(elementwise.square(prediction - target), reduction)
+
+
+def l1_loss(prediction: Any, target: Any, *, reduction: str = "mean") -> Tensor:
+    """|prediction - target|."""
+    prediction, target = _paired(prediction, target)
+    return _reduced(abs(prediction - target), reduction)
+
+
+def huber_loss(prediction: Any, target: Any, *, reduction: str = "mean", delta: float = 1.0) -> Tensor:
+    """Half the squared error up to `delta`, and a straight line beyond."""
+    prediction, target = _paired(prediction, target)
+    delta = settings.number("delta", delta, low=1e-300)
+    error = prediction - target
+    clipped = error.clip(-delta, delta)
+    return _reduced(clipped * (error - 0.5 * clipped), reduction)
+
+
+def _check_probabilities(values: Tensor, what: str, remedy: str) -> None:
+    outside = (values._data < 0) | (values._data > 1)
+    if not holds(~outside):
+        raise DataError(f"{what} must lie between 0 and 1, but one is {np.extract(outside, values._data)[0]}. {remedy}")
+
+
+def _binary(prediction: Any, target: Any) -> tuple[Tensor, Tensor]:
+    prediction, target = _paired(prediction, target)
+    _check_probabilities(target, "Binary targets", "Encode the two classes as 0 and 1.")
+    return prediction, target
+
+
+def _weights(weight: Any, like: Tensor, name: str) -> Tensor:
+    weight = as_tensor(weight, like.dtype)
+    if _differ_by_a_column(weight.shape, like.shape):
+        return weight.reshape(like.shape)  # type: ignore[no-any-return]
+    if weight.ndim > like.ndim or any(n not in (1, m) for n, m in zip(weight.shape[::-1], like.shape[::-1])):
+        raise ShapeError(f"{name} has shape {weight.shape}, which does not broadcast to {like.shape}.")
+    return weight  # type: ignore[no-any-return]
+
+
+def binary_cross_entropy(probability: Any, target: Any, weight: Any = None, *, reduction: str = "mean") -> Tensor:
+    """-target * log(probability) - (1 - target) * log(1 - probability)."""
+    p, target = _binary(probability, target)
+    use_logits = "Drop the final sigmoid and use BCEWithLogitsLoss, which is exact for any logit."
+    _check_probabilities(p, "BCELoss's predictions", "For logits, use BCEWithLogitsLoss.")
+    is_zero, is_one = p._data == 0, p._data == 1
+    if not holds(~(is_zero & (target._data > 0) | is_one & (target._data < 1))):
+        raise DataError(
+            f"A wrong prediction has rounded to exactly 0 or 1, so its loss and gradient are lost. {use_logits}"
+        )
+    losses = (target - 1) * elementwise.log1p(is_one - p) - target * (p + is_zero).log()
+    return _reduced(losses if weight is None else losses * _weights(weight, p, "weight"), reduction)
+
+
+def binary_cross_entropy_with_logits(
+    logits: Any, target: Any, weight: Any = None, *, reduction: str = "mean", pos_weight: Any = None
+) -> Tensor:
+    """`binary_cross_entropy(sigmoid(logits), target)`, exact however large the logits are."""
+    z, target = _binary(logits, target)
+    surprise = softplus(-z, threshold=np.inf)
+    if pos_weight is not None:
+        surprise = surprise * (1 + (_weights(pos_weight, z, "pos_weight") - 1) * target)
+    losses = (1 - target) * z + surprise
+    return _reduced(losses if weight is None else losses * _weights(weight, z, "weight"), reduction)
+
+
+def _class_axis(scores: Tensor) -> int:
+    if scores._data.ndim == 0:
+        raise ShapeError("A classifier's output needs one score per class, as (N, classes), but it is a scalar.")
+    return min(1, scores._data.ndim - 1)  # type: ignore[no-any-return]
+
+
+def _one_hot(labels: Array, shape: Shape, axis: int, ignore_index: int) -> tuple[Array, Array]:
+    """A mask of the labelled class of each example, and how many examples are not ignored."""
+    classes, expected = shape[axis], shape[:axis] + shape[axis + 1 :]
+    if labels.shape != expected and labels.shape != (*expected, 1):
+        raise ShapeError(
+            f"Scores of shape {shape} need labels of shape {expected}, but the target has {labels.shape}. "
+            "The classes go on axis 1, after the batch."
+        )
+    labels = labels.reshape((*shape[:axis], 1, *shape[axis + 1 :]))
+    numbers = np.arange(classes)
+    chosen = labels == (numbers if len(shape) <= 2 else numbers.reshape((-1,) + (1,) * (len(shape) - 2)))
+    ignored = labels == ignore_index
+    if 0 <= ignore_index < classes:
+        chosen &= ~ignored
+    used = np.count_nonzero(chosen)
+    if not holds(used + np.count_nonzero(ignored) == labels.size):
+        wrong = labels[~(chosen.any(axis, keepdims=True) | ignored)][0]
+        hint = "For one output, use BCEWithLogitsLoss." if classes == 1 else "Number the classes from 0."
+        raise DataError(f"The label {wrong} is not a whole number from 0 to {classes - 1}. {hint}")
+    return chosen, used
+
+
+def _class_weights(weight: Any, scores: Tensor, axis: int) -> Tensor:
+    weight = as_tensor(weight, scores.dtype)
+    if weight.shape != (scores.shape[axis],):
+        raise ShapeError(f"weight needs one number for each of {scores.shape[axis]} classes, not {weight.shape}.")
+    return weight.reshape((-1,) + (1,) * (scores.ndim - axis - 1))  # type: ignore[no-any-return]
+
+
+def _label_loss(
+    log_p: Tensor, labels: Tensor, weight: Any, ignore_index: int, reduction: str, smoothing: float = 0.0
+) -> Tensor:
+    axis, dtype = _class_axis(log_p), log_p._data.dtype
+    chosen, used = _one_hot(labels._data, log_p._data.shape, axis, ignore_index)
+    total = elementwise.cast(used, dtype)
+    if weight is not None:
+        weight = _class_weights(weight, log_p, axis)
+        log_p, total = log_p * weight, (weight * chosen).sum()
+    elif reduction == "mean" and not smoothing:
+        return log_p._apply(neural.pick, (log_p, chosen, -total), {})
+    losses = -elementwise.keep(log_p, chosen).sum(axis)
+    if smoothing:
+        losses = (1 - smoothing) * losses - smoothing * elementwise.keep(log_p.mean(axis), chosen.any(axis))
+    return losses.sum() / total if reduction == "mean" else _reduced(losses, reduction)  # type: ignore[no-any-return]
+
+
+def nll_loss(
+    log_probabilities: Any, target: Any, weight: Any = None, *, ignore_index: int = -100, reduction: str = "mean"
+) -> Tensor:
+    """Minus the log-probability of each example's class. Shapes are as for `cross_entropy`."""
+    return _label_loss(as_float(log_probabilities), as_tensor(target), weight, ignore_index, reduction)
+
+
+def cross_entropy(
+    logits: Any,
+    target: Any,
+    weight: Any = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """`nll_loss(log_softmax(logits))`, for logits of shape (C,), (N, C) or (N, C, ...).
+
+    The target is class numbers, shaped like the logits without C, or probabilities shaped like the logits.
+    """
+    logits, target = as_float(logits), as_tensor(target)
+    axis = _class_axis(logits)
+    smoothing = label_smoothing and settings.number("label_smoothing", label_smoothing, 0, 1)
+    log_p = log_softmax(logits, axis)
+    if target._data.shape != logits._data.shape or logits.shape[axis] == 1:
+        return _label_loss(log_p, target, weight, ignore_index, reduction, smoothing)
+
+    target = as_tensor(target, logits.dtype)
+    _check_probabilities(target, "Targets shaped like the logits", "For class numbers, logits are (N, classes).")
+    if smoothing:
+        target = (1 - smoothing) * target + smoothing / logits.shape[axis]
+    if weight is not None:
+        target = target * _class_weights(weight, logits, axis)
+    counted = (target._data != 0) | (log_p._data != -np.inf)  # An impossible class may have probability 0.
+    return _reduced(-(elementwise.keep(log_p, counted) * target).sum(axis), reduction)
+
+
+class _Loss(Module):
+    def __init__(self, *, reduction: str = "mean") -> None:
+        self.reduction = settings.choice("reduction", reduction, _REDUCTIONS)
+
+
+class _WeightedLoss(_Loss):
+    weight: Tensor | None
+
+    def __init__(self, weight: Any = None, *, reduction: str = "mean") -> None:
+        super().__init__(reduction=reduction)
+        self.register_buffer("weight", weight)
+
+
+class MSELoss(_Loss):
+    def forward(self, prediction: Any, target: Any) -> Tensor:
+        return mse_loss(prediction, target, reduction=self.reduction)
+
+
+class L1Loss(_Loss):
+    def forward(self, prediction: Any, target: Any) -> Tensor:
+        return l1_loss(prediction, target, reduction=self.reduction)
+
+
+class HuberLoss(_Loss):
+    def __init__(self, *, reduction: str = "mean", delta: float = 1.0) -> None:
+        super().__init__(reduction=reduction)
+        self.delta = settings.number("delta", delta, low=1e-300)
+
+    def forward(self, prediction: Any, target: Any) -> Tensor:
+        return huber_loss(prediction, target, reduction=self.reduction, delta=self.delta)
+
+
+class BCELoss(_WeightedLoss):
+    def forward(self, probability: Any, target: Any) -> Tensor:
+        return binary_cross_entropy(probability, target, self.weight, reduction=self.reduction)
+
+
+class BCEWithLogitsLoss(_WeightedLoss):
+    pos_weight: Tensor | None
+
+    def __init__(self, weight: Any = None, *, reduction: str = "mean", pos_weight: Any = None) -> None:
+        super().__init__(weight, reduction=reduction)
+        self.register_buffer("pos_weight", pos_weight)
+
+    def forward(self, logits: Any, target: Any) -> Tensor:
+        return binary_cross_entropy_with_logits(
+            logits, target, self.weight, reduction=self.reduction, pos_weight=self.pos_weight
+        )
+
+
+class NLLLoss(_WeightedLoss):
+    def __init__(self, weight: Any = None, *, ignore_index: int = -100, reduction: str = "mean") -> None:
+        super().__init__(weight, reduction=reduction)
+        self.ignore_index = ignore_index
+
+    def forward(self, log_probabilities: Any, target: Any) -> Tensor:
+        return nll_loss(
+            log_probabilities, target, self.weight, ignore_index=self.ignore_index, reduction=self.reduction
+        )
+
+
+class CrossEntropyLoss(_WeightedLoss):
+    def __init__(
+        self, weight: Any = None, *, ignore_index: int = -100, reduction: str = "mean", label_smoothing: float = 0.0
+    ) -> None:
+        super().__init__(weight, reduction=reduction)
+        self.ignore_index = ignore_index
+        self.label_smoothing = settings.number("label_smoothing", label_smoothing, 0, 1)
+
+    def forward(self, logits: Any, target: Any) -> Tensor:
+        return cross_entropy(
+            logits,
+            target,
+            self.weight,
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
+            label_smoothing=self.label_smoothing,
+        )

@@ -1,0 +1,250 @@
+"""Module: a function together with the parameters that it owns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Self, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minigrad.arrays import FLOATS, to_array
+from minigrad.autograd import diagnose
+from minigrad.autograd.tensor import Tensor, no_grad
+from minigrad.errors import DTypeError, MinigradError, StateError
+
+
+class Parameter(Tensor):
+    """A Tensor that the Module holding it trains and saves."""
+
+    __slots__ = ()
+
+    def __init__(self, data: Any, requires_grad: bool = True, dtype: Any = None) -> None:
+        super().__init__(data.detach() if isinstance(data, Tensor) else data, requires_grad, dtype)
+
+
+class Buffer(Tensor):
+    """A Tensor that the Module holding it saves but does not train, such as a running mean."""
+
+    __slots__ = ()
+
+
+class Module:
+    """Subclass it, keep layers and Parameters in attributes, lists or dicts, and write `forward`."""
+
+    training: bool = True
+
+    def forward(self, *args: Any, **options: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} needs a method `forward(self, x)`.")
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        return self.forward(*args, **options)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        held = vars(self).get(name)
+        if value is None or isinstance(value, Parameter | Buffer) or not isinstance(held, Parameter | Buffer):
+            super().__setattr__(name, value)
+        elif isinstance(held, Buffer):
+            held.data = value
+        else:
+            raise DTypeError(
+                f"{type(self).__name__}.{name} is a Parameter, and a plain value in its place would not be "
+                f"trained. Write .{name}.data = values, or .{name} = nn.Parameter(values)."
+            )
+
+    def register_buffer(self, name: str, values: Any) -> None:
+        """Keep `values` as a Buffer under that name."""
+        setattr(self, name, None if values is None else Buffer(values))
+
+    # Finding what it holds.
+
+    def _attributes(self) -> Iterable[tuple[str, Any]]:
+        """Own parameters, then own buffers, then the rest: the order that PyTorch uses."""
+        return sorted(
+            vars(self).items(), key=lambda item: (not isinstance(item[1], Parameter), not isinstance(item[1], Buffer))
+        )
+
+    def _named(self, kind: Any) -> Iterator[tuple[str, Any]]:
+        """Each member of a kind once, under the first of its names."""
+        seen: set[int] = set()
+        for name, member in _members("", self, ()):
+            if isinstance(member, kind) and id(member) not in seen:
+                seen.add(id(member))
+                yield name, member
+
+    def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
+        return self._named(Parameter)
+
+    def parameters(self) -> Iterator[Parameter]:
+        return (parameter for _, parameter in self._named(Parameter))
+
+    def named_buffers(self) -> Iterator[tuple[str, Buffer]]:
+        return self._named(Buffer)
+
+    def named_modules(self) -> Iterator[tuple[str, Module]]:
+        """This module, named "", and all those inside it."""
+        return self._named(Module)
+
+    def modules(self) -> Iterator[Module]:
+        return (module for _, module in self._named(Module))
+
+    # Acting on all of it.
+
+    def train(self, mode: bool = True) -> Self:
+        """Turn dropout and batch statistics on."""
+        for module in self.modules():
+            module.training = bool(mode)
+        return self
+
+    def eval(self) -> Self:
+        """Turn dropout and batch statistics off. Gradients are still recorded: see `no_grad`."""
+        return self.train(False)
+
+    def zero_grad(self) -> None:
+        for parameter in self.parameters():
+            parameter.grad = None
+
+    def astype(self, dtype: Any) -> Self:
+        """Convert the floating-point parameters and buffers in place."""
+        if np.dtype(dtype) not in FLOATS:
+            raise diagnose.cannot_require_grad(np.dtype(dtype))
+        for _, tensor in self._named(Parameter | Buffer):
+            if tensor.dtype.kind == "f":
+                tensor._data = tensor._data.astype(dtype)
+                tensor.grad = tensor.grad
+        return self
+
+    def _saved(self) -> dict[str, Tensor]:
+        return {name: member for name, member in _members("", self, ()) if isinstance(member, Tensor)}
+
+    def state_dict(self) -> dict[str, NDArray[Any]]:
+        """Copies of the parameters and buffers, under PyTorch's keys."""
+        return {name: np.array(tensor._data, order="C") for name, tensor in self._saved().items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Copy values in from any arrays. If anything does not fit, all of it is listed and nothing changes."""
+        if not isinstance(state, Mapping):
+            raise StateError(f"load_state_dict takes a dict of arrays, not {type(state).__name__}.")
+        tensors = self._saved()
+        problems = [f"missing: {name}" for name in tensors if name not in state]
+        problems += [f"surplus: {name}" for name in state if name not in tensors]
+        loaded: dict[int, tuple[str, Any]] = {}
+        for name in (name for name in tensors if name in state):
+            tensor = tensors[name]
+            try:
+                with no_grad():
+                    values = np.asarray(to_array(state[name], tensor.dtype, name), order="C")
+            except MinigradError as error:
+                problems.append(f"unreadable: {error}")
+                continue
+            first, earlier = loaded.setdefault(id(tensor), (name, values))
+            if values.shape != tensor.shape:
+                problems.append(f"misshapen: {name} is {values.shape}, but the model has {tensor.shape}")
+            elif earlier is not values and not np.array_equal(earlier, values, equal_nan=True):
+                problems.append(f"conflicting: {name} and {first} are one tied weight, but their values differ")
+        if problems:
+            raise StateError("\n  ".join([f"This state does not fit {type(self).__name__}:", *problems]))
+        for tensor in tensors.values():
+            tensor._data = loaded[id(tensor)][1]
+
+    # Printing.
+
+    def extra_repr(self) -> str:
+        """The settings to show in `repr`. By default, the attributes that are plain values."""
+        shown = [(name, value) for name, value in vars(self).items() if name != "training" and _is_setting(value)]
+        return ", ".join(f"{name}={value!r}" for name, value in shown if not name.startswith("_"))
+
+    def __repr__(self) -> str:
+        return _outline(self, ())
+
+
+def _is_setting(value: Any) -> bool:
+    return isinstance(value, int | float | str) or (type(value) is tuple and all(map(_is_setting, value)))
+
+
+def _members(name: str, value: Any, within: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
+    """Every Module, Parameter and Buffer under `value`, by dotted name. `within` stops it going in circles."""
+    items: Iterable[tuple[Any, Any]]
+    if isinstance(value, Parameter | Buffer):
+        yield name, value
+        return
+    if id(value) in within:
+        return
+    if isinstance(value, Module):
+        yield name, value
+        items = value._attributes()
+    elif isinstance(value, list | tuple):
+        items = enumerate(value)
+    elif isinstance(value, Mapping):
+        items = value.items()
+    else:
+        if isinstance(value, set | frozenset) and any(isinstance(item, Module | Parameter) for item in value):
+            raise StateError(f"{name} is a set, which has no order to save its layers in. Use a list or a dict.")
+        return
+    for key, item in items:
+        yield from _members(f"{name}.{key}" if name else str(key), item, (*within, id(value)))
+
+
+def _outline(module: Module, within: tuple[int, ...]) -> str:
+    lines, inside = [], None
+    for name, member in _members("", module, within):
+        if name and isinstance(member, Module) and not (inside and name.startswith(inside)):
+            inside = f"{name}."
+            lines.append(f"({name}): {_outline(member, (*within, id(module)))}")
+    settings = module.extra_repr()
+    if not lines:
+        return f"{type(module).__name__}({settings})"
+    body = "\n".join([settings, *lines] if settings else lines).replace("\n", "\n  ")
+    return f"{type(module).__name__}(\n  {body}\n)"
+
+
+class Sequential(Module):
+    """Calls its layers in turn. Pass them one by one, or as a dict to name them."""
+
+    def __init__(self, *layers: Callable[..., Any] | Mapping[str, Callable[..., Any]]) -> None:
+        named = layers[0].items() if len(layers) == 1 and isinstance(layers[0], Mapping) else enumerate(layers)
+        self._layers = {str(name): _checked_layer(layer) for name, layer in named}
+
+    def forward(self, x: Any) -> Any:
+        for layer in self._layers.values():
+            x = layer(x)
+        return x
+
+    def _attributes(self) -> Iterable[tuple[str, Any]]:
+        return [*(item for item in super()._attributes() if item[0] != "_layers"), *self._layers.items()]
+
+    @overload
+    def __getitem__(self, key: int | str) -> Any: ...
+    @overload
+    def __getitem__(self, key: slice) -> Sequential: ...
+    def __getitem__(self, key: int | str | slice) -> Any:
+        if isinstance(key, slice):
+            return Sequential(dict(list(self._layers.items())[key]))
+        return self._layers[self._name(key)]
+
+    def __setitem__(self, key: int | str, layer: Callable[..., Any]) -> None:
+        self._layers[self._name(key)] = _checked_layer(layer)
+
+    def append(self, layer: Callable[..., Any]) -> Self:
+        position = len(self)
+        while str(position) in self._layers:
+            position += 1
+        self[str(position)] = layer
+        return self
+
+    def _name(self, key: int | str) -> str:
+        return key if isinstance(key, str) else list(self._layers)[key]
+
+    def __len__(self) -> int:
+        return len(self._layers)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._layers.values())
+
+
+def _checked_layer(layer: Any) -> Any:
+    if isinstance(layer, type):
+        raise DTypeError(f"Sequential got the class {layer.__name__}. Pass a layer: {layer.__name__}().")
+    if not callable(layer):
+        raise DTypeError(f"Sequential takes layers, not a {type(layer).__name__}. For a list, write *layers.")
+    return layer

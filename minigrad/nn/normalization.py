@@ -1,0 +1,171 @@
+"""Layers that rescale their input to mean 0 and variance 1."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from minigrad import settings
+from minigrad.arrays import Shape
+from minigrad.autograd.tensor import Tensor, as_tensor
+from minigrad.errors import DTypeError, SettingError, ShapeError
+from minigrad.nn.layers import as_float
+from minigrad.nn.module import Buffer, Module, Parameter
+from minigrad.ops import elementwise, reduce
+
+
+def _centred_with_moments(x: Tensor, axes: Shape) -> tuple[Tensor, Tensor, Tensor]:
+    mean = reduce.mean(x, axis=axes, keepdims=True)
+    centred = x - mean
+    return centred, mean, reduce.mean(elementwise.square(centred), axis=axes, keepdims=True)
+
+
+def _input(x: Any, *state: Any) -> Tensor:
+    """The input, in the dtype of the layer's first parameter or buffer."""
+    first = next((each for each in state if each is not None), None)
+    return as_float(x) if first is None else as_tensor(x, as_float(first).dtype)
+
+
+def _shaped(name: str, values: Any, shape: Shape, x: Tensor) -> Tensor:
+    tensor = as_tensor(values, x.dtype)
+    if tensor.shape != shape:
+        raise ShapeError(f"For input of shape {x.shape}, {name} needs shape {shape}, but it has {tensor.shape}.")
+    return tensor
+
+
+def _as_shape(shape: int | Sequence[int]) -> Shape:
+    sizes = shape if isinstance(shape, Sequence) else [shape]
+    return tuple(settings.count("normalized_shape", size) for size in sizes)
+
+
+def layer_norm(
+    x: Any, normalized_shape: int | Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Tensor:
+    """Normalise each example over its last axes, which have `normalized_shape`."""
+    x, shape = _input(x, weight, bias), _as_shape(normalized_shape)
+    if not shape or x.shape[-len(shape) :] != shape:
+        raise ShapeError(f"LayerNorm({shape}) expects those sizes on the last axes, but got shape {x.shape}.")
+    centred, _, variance = _centred_with_moments(x, tuple(range(-len(shape), 0)))
+    out = centred * (variance + settings.number("eps", eps, low=0)) ** -0.5
+    if weight is not None:
+        out = out * _shaped("weight", weight, shape, x)
+    return out if bias is None else out + _shaped("bias", bias, shape, x)
+
+
+class LayerNorm(Module):
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        *,
+        dtype: Any = np.float32,
+    ) -> None:
+        self.normalized_shape = shape = _as_shape(normalized_shape)
+        self.eps = settings.number("eps", eps, low=0)
+        self.weight = Parameter(np.ones(shape, dtype)) if elementwise_affine else None
+        self.bias = Parameter(np.zeros(shape, dtype)) if elementwise_affine and bias else None
+
+    def forward(self, x: Any) -> Tensor:
+        return layer_norm(x, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+def batch_norm(
+    x: Any,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: Any = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalise each channel (axis 1). In training, use the batch's statistics and update the running ones."""
+    x = _input(x, weight, running_mean)
+    if x.ndim < 2:
+        raise ShapeError(f"Batch norm expects (batch, channels, ...), but got shape {x.shape}.")
+
+    def per_channel(name: str, values: Any) -> Tensor:
+        return _shaped(name, values, x.shape[1:2], x).reshape((1, -1) + (1,) * (x.ndim - 2))
+
+    scale = None if weight is None else per_channel("weight", weight)
+    shift = None if bias is None else per_channel("bias", bias)
+    tracked = running_mean is not None and running_var is not None
+    if tracked:
+        mean, variance = per_channel("running_mean", running_mean), per_channel("running_var", running_var)
+    if training:
+        samples = x.size // x.shape[1]
+        if samples < 2:
+            raise ShapeError(
+                f"Batch norm needs more than one value per channel in training, but got shape {x.shape}. "
+                "Use a larger batch, or model.eval() to predict."
+            )
+        centred, mean, variance = _centred_with_moments(x, (0, *range(2, x.ndim)))
+        if tracked:
+            _track(running_mean, running_var, mean._data, variance._data * (samples / (samples - 1)), momentum)
+    elif tracked:
+        centred = x - mean
+    else:
+        raise SettingError("Outside training, batch_norm needs a running_mean and a running_var.")
+    factor = (variance + settings.number("eps", eps, low=0)) ** -0.5
+    out = centred * (factor if scale is None else factor * scale)
+    return out if shift is None else out + shift
+
+
+def _track(running_mean: Any, running_var: Any, mean: Any, variance: Any, momentum: Any) -> None:
+    if not (isinstance(running_mean, Tensor) and isinstance(running_var, Tensor)):
+        raise DTypeError("In training, batch_norm updates running_mean and running_var, so they must be Tensors.")
+    for running, seen in ((running_mean, mean), (running_var, variance)):
+        running.data = (1 - momentum) * running._data + momentum * seen.reshape(-1)
+
+
+class _BatchNorm(Module):
+    _ranks: tuple[int, ...]
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        *,
+        dtype: Any = np.float32,
+    ) -> None:
+        self.num_features = settings.count("num_features", num_features)
+        self.eps = settings.number("eps", eps, low=0)
+        self.momentum = None if momentum is None else settings.number("momentum", momentum, 0, 1)
+        self.weight = Parameter(np.ones(num_features, dtype)) if affine else None
+        self.bias = Parameter(np.zeros(num_features, dtype)) if affine else None
+        self.running_mean = Buffer(np.zeros(num_features, dtype)) if track_running_stats else None
+        self.running_var = Buffer(np.ones(num_features, dtype)) if track_running_stats else None
+        self.num_batches_tracked = Buffer(0, dtype=np.int64) if track_running_stats else None
+
+    def forward(self, x: Any) -> Tensor:
+        x = _input(x, self.weight, self.running_mean)
+        if x.ndim not in self._ranks or x.shape[1] != self.num_features:
+            raise ShapeError(
+                f"{type(self).__name__}({self.num_features}) expects {' or '.join(map(str, self._ranks))} axes, "
+                f"with {self.num_features} channels on axis 1, but got shape {x.shape}."
+            )
+        counter, momentum = self.num_batches_tracked, self.momentum
+        if counter is not None and self.training and momentum is None:  # A plain average over all batches.
+            momentum = (1 / (counter._data + 1)).astype(x.dtype)
+        from_batch = self.training or counter is None
+        out = batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, from_batch, momentum, self.eps)
+        if counter is not None and self.training:
+            counter.data = counter._data + 1
+        return out
+
+
+class BatchNorm1d(_BatchNorm):
+    """For (batch, channels) or (batch, channels, length)."""
+
+    _ranks = (2, 3)
+
+
+class BatchNorm2d(_BatchNorm):
+    """For (batch, channels, height, width)."""
+
+    _ranks = (4,)

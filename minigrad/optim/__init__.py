@@ -1,0 +1,7 @@
+"""Optimizers and learning-rate schedules. Names and defaults follow PyTorch."""
+
+from minigrad.optim import lr_scheduler
+from minigrad.optim.optimizer import Optimizer
+from minigrad.optim.optimizers import SGD, Adam, AdamW, RMSprop
+
+__all__ = ["SGD", "Adam", "AdamW", "Optimizer", "RMSprop", "lr_scheduler"]

@@ -1,0 +1,57 @@
+"""Schedules. Call `step()` after each epoch, and they set the optimizer's learning rate for the next."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from minigrad import settings
+from minigrad.errors import StateError
+from minigrad.optim.optimizer import Optimizer
+
+
+class LRScheduler:
+    """Subclass it and write `get_lr`, from `self.last_epoch` and `self.base_lr`."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer = optimizer
+        self.base_lr = optimizer.lr
+        self.last_epoch = 0
+
+    def get_lr(self) -> float:
+        raise NotImplementedError(f"{type(self).__name__} needs a method `get_lr(self)`.")
+
+    def step(self) -> None:
+        self.last_epoch += 1
+        self.optimizer.lr = self.get_lr()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "optimizer" and not callable(value)}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """The current learning rate is part of the optimizer's state, so load that too."""
+        if set(saved) != set(self.state_dict()):
+            raise StateError(f"{type(self).__name__} has {sorted(self.state_dict())}, not {sorted(saved)}.")
+        vars(self).update(saved)
+
+
+class StepLR(LRScheduler):
+    """Multiplies the learning rate by `gamma` every `step_size` epochs."""
+
+    def __init__(self, optimizer: Optimizer, step_size: int, gamma: float = 0.1) -> None:
+        super().__init__(optimizer)
+        self.step_size, self.gamma = settings.count("step_size", step_size), settings.number("gamma", gamma, low=0)
+
+    def get_lr(self) -> float:
+        return self.optimizer.lr * (1 if self.last_epoch % self.step_size else self.gamma)
+
+
+class CosineAnnealingLR(LRScheduler):
+    """Lowers the learning rate to `eta_min` over `T_max` epochs, along half a cosine."""
+
+    def __init__(self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0) -> None:
+        super().__init__(optimizer)
+        self.T_max, self.eta_min = settings.count("T_max", T_max), settings.number("eta_min", eta_min, low=0)
+
+    def get_lr(self) -> float:
+        height = (1 + math.cos(math.pi * self.last_epoch / self.T_max)) / 2
+        return self.eta_min + (self.base_lr - self.eta_min) * height

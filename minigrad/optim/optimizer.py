@@ -1,0 +1,195 @@
+"""Optimizer: applies an update rule to parameters, and keeps the rule's state."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from minigrad import settings
+from minigrad.arrays import Array, read_only, to_array
+from minigrad.autograd.graph import Leaf
+from minigrad.autograd.tensor import Tensor
+from minigrad.blocks import in_blocks, is_large
+from minigrad.errors import DTypeError, GraphError, SettingError, ShapeError, StateError, UnsupportedError
+from minigrad.ops.op import Operand, holds
+from minigrad.optim.updates import State
+
+# A dead unit's running means decay into subnormal floats, where arithmetic can be 45 times slower.
+_STEPS_BETWEEN_FLUSHES = 256
+
+
+class Optimizer:
+    """Steps parameters by a pure function `update(param, grad, state, *, lr, **settings) -> (param, state)`.
+
+    `param` and `grad` are arrays. `state` is a dict of arrays and numbers, one for each parameter, that
+    starts empty. Each setting becomes an attribute that can be changed between steps: `opt.lr = 0.01`.
+    """
+
+    lr: float
+    _built_in = False  # Our own rules are known to be pure and elementwise.
+
+    def __init__(
+        self, params: Iterable[Tensor], update: Callable[..., tuple[Array, State]], *, lr: float, **options: Any
+    ) -> None:
+        self.params = _distinct(params)
+        self.update = update
+        self.state: list[State] = [{} for _ in self.params]
+        self.steps = 0
+        self._setting_names = ("lr", *options)
+        for name, value in {"lr": lr, **options}.items():
+            if hasattr(self, name):
+                raise SettingError(f"A setting cannot be called {name!r}: the optimizer uses that name.")
+            setattr(self, name, value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self).get("_setting_names", ()):
+            value = self._checked(name, value)
+        super().__setattr__(name, value)
+
+    def _checked(self, name: str, value: Any) -> Any:
+        if name == "lr":
+            return settings.number(name, value, 0, sys.float_info.max)
+        return value.item() if isinstance(value, np.generic) else value  # A NumPy scalar would promote float32.
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The learning rate and the rule's other settings, by name."""
+        values = vars(self)
+        return {name: values[name] for name in self._setting_names}
+
+    @property
+    def param_groups(self) -> None:
+        raise AttributeError("minigrad has no param_groups. Use opt.lr, and one optimizer for each group.")
+
+    def zero_grad(self) -> None:
+        """Set every parameter's `.grad` to None."""
+        for param in self.params:
+            if param._node is not None:
+                param._node.clear()  # type: ignore[attr-defined]
+
+    def step(self) -> None:
+        """Update every parameter that has a gradient. If anything fails, none is changed."""
+        options = self.settings
+        update = self.update if self._built_in else self._guarded_update
+        results = []
+        for position, param in enumerate(self.params):
+            leaf: Any = param._node
+            if leaf is None or leaf.grad is None:
+                continue
+            if leaf.stale:
+                raise GraphError(
+                    "backward() added a new gradient onto one that step() had already applied. "
+                    "Call optimizer.zero_grad() before each step's backward()."
+                )
+            old = param._data
+            rule = functools.partial(_update_in_blocks, update) if self._built_in and is_large(old) else update
+            new, state = rule(old, leaf.grad, self.state[position], **options)
+            results.append((position, param, leaf, new if new.dtype == old.dtype else new.astype(old.dtype), state))
+        if not results and any(param._node is not None for param in self.params):
+            raise GraphError(
+                "None of this optimizer's parameters has a gradient. Call zero_grad(), backward() and step() "
+                "in that order, and make the optimizer from the model that computed the loss."
+            )
+
+        for position, param, leaf, new, state in results:
+            param._data, self.state[position], leaf.applied = new, state, True
+        vars(self)["steps"] = steps = self.steps + 1
+        if any(self.state) and not holds(steps % _STEPS_BETWEEN_FLUSHES != 0):
+            self.state[:] = [{name: _flushed(value) for name, value in each.items()} for each in self.state]
+
+    def _guarded_update(self, param: Array, grad: Array, state: State, **options: Any) -> tuple[Array, State]:
+        """A user's rule gets read-only arrays, and its result is checked."""
+        state = {name: read_only(value) for name, value in state.items()}
+        try:
+            result = self.update(read_only(param), read_only(grad), state, **options)
+        except ValueError as error:
+            if "read-only" in str(error):
+                error.add_note("An update returns new arrays: write `param = param - u`, not `param -= u`.")
+            raise
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+            raise DTypeError("An update function returns a pair: the new parameter, and its state as a dict.")
+        if not isinstance(result[0], np.ndarray | np.generic | Operand) or np.shape(result[0]) != param.shape:
+            raise ShapeError(f"The update must return an array of shape {param.shape}, not {result[0]!r:.60}.")
+        return result
+
+    def state_dict(self) -> dict[str, Any]:
+        """Copies of the settings and of each parameter's state, ready for `mg.save`."""
+        return {
+            "rule": self._rule_name(),
+            "settings": {name: _copied(value) for name, value in self.settings.items()},
+            "steps": self.steps,
+            "shapes": [param.shape for param in self.params],
+            "state": [{name: _copied(value) for name, value in each.items()} for each in self.state],
+        }
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """Copy in what `state_dict` returned. If it does not fit, nothing changes."""
+        ours = {"rule", "settings", "steps", "shapes", "state"}
+        if not isinstance(saved, Mapping) or set(saved) != ours:
+            raise StateError(f"An optimizer's state is a dict with the keys {sorted(ours)}, and this is not.")
+        shapes = [param.shape for param in self.params]
+        comparisons = {
+            "update rule": (saved["rule"], self._rule_name()),
+            "settings": (sorted(saved["settings"]), sorted(self._setting_names)),
+            "parameter shapes": ([tuple(shape) for shape in saved["shapes"]], shapes),
+            "number of states": (len(saved["state"]), len(shapes)),
+        }
+        problems = [f"{what}: {found}, but here {own}" for what, (found, own) in comparisons.items() if found != own]
+        for position, (shape, state) in enumerate(zip(shapes, saved["state"] if self._built_in else ())):
+            wrong = [name for name, value in state.items() if name != "step" and np.shape(value) != shape]
+            problems += [f"misshapen: {name} of parameter {position} is not {shape}" for name in wrong]
+        if problems:
+            raise StateError("\n  ".join([f"This state does not fit {type(self).__name__}:", *problems]))
+        values = {name: self._checked(name, _copied(value)) for name, value in saved["settings"].items()}
+        steps = settings.count("steps", saved["steps"], low=0)
+        self.state[:] = [{name: _copied(value) for name, value in each.items()} for each in saved["state"]]
+        vars(self).update(values, steps=steps)
+
+    def _rule_name(self) -> str:
+        return getattr(self.update, "__name__", type(self.update).__name__)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.settings.items())})"
+
+
+def _distinct(params: Iterable[Tensor]) -> list[Tensor]:
+    if isinstance(params, Tensor) or hasattr(params, "parameters") or not isinstance(params, Iterable):
+        raise DTypeError("An optimizer takes an iterable of Tensors: pass model.parameters(), or [w, b].")
+    distinct = list({id(param): param for param in params}.values())
+    if not distinct:
+        raise SettingError("The optimizer got no parameters. Does the model hold its weights as nn.Parameter?")
+    for param in distinct:
+        if isinstance(param, dict):
+            raise UnsupportedError("minigrad has no parameter groups. Make one optimizer for each group.")
+        if not isinstance(param, Tensor):
+            raise DTypeError(f"An optimizer steps Tensors, not {type(param).__name__}. Pass model.parameters().")
+        if param._node is not None and type(param._node) is not Leaf:
+            raise GraphError("An optimizer steps leaves, but this Tensor was computed. Use nn.Parameter(values).")
+    return distinct
+
+
+def _update_in_blocks(
+    update: Callable[..., tuple[Array, State]], param: Array, grad: Array, state: State, **options: Any
+) -> tuple[Array, State]:
+    arrays = {name: value for name, value in state.items() if isinstance(value, np.ndarray)}
+    names: list[str] = []
+
+    def on_block(param: Array, grad: Array, *parts: Array) -> list[Array]:
+        param, new = update(param, grad, state | dict(zip(arrays, parts)), **options)
+        names[:] = new
+        return [param, *new.values()]
+
+    param, *values = in_blocks(on_block, param, grad, *arrays.values())
+    return param, dict(zip(names, values))
+
+
+def _flushed(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind == "f":
+        return value * (abs(value) >= np.finfo(value.dtype).tiny)
+    return value
+
+
+def _copied(value: Any) -> Any:
+    return np.asarray(to_array(value), order="C") if isinstance(value, np.ndarray | np.generic) else value

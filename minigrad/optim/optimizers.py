@@ -1,0 +1,87 @@
+"""The built-in optimizers: each is an update rule with PyTorch's defaults."""
+
+import math
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from minigrad import settings
+from minigrad.autograd.tensor import Tensor
+from minigrad.errors import SettingError
+from minigrad.optim import updates
+from minigrad.optim.optimizer import Optimizer
+
+
+class _BuiltIn(Optimizer):
+    _built_in = True
+
+    def _checked(self, name: str, value: Any) -> Any:
+        if name in ("nesterov", "centered"):
+            return bool(settings.choice(name, value, (False, True)))
+        if name != "betas":
+            return settings.number(name, value, 0, 1 if name == "alpha" else sys.float_info.max)
+        if not isinstance(value, tuple | list) or len(value) != 2:
+            raise SettingError(f"betas must be a pair, such as (0.9, 0.999), but it is {value!r}.")
+        return tuple(settings.number("Each of betas", beta, 0, math.nextafter(1, 0)) for beta in value)
+
+
+class SGD(_BuiltIn):
+    """Gradient descent, with optional momentum."""
+
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        lr: float = 1e-3,
+        momentum: float = 0.0,
+        *,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+    ) -> None:
+        if nesterov and not momentum:
+            raise SettingError("nesterov=True needs a momentum above 0, such as 0.9.")
+        super().__init__(params, updates.sgd, lr=lr, momentum=momentum, weight_decay=weight_decay, nesterov=nesterov)
+
+
+class Adam(_BuiltIn):
+    """Scales each element's step by the recent size of its gradient."""
+
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+    ) -> None:
+        super().__init__(params, updates.adam, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
+
+
+class AdamW(_BuiltIn):
+    """Adam, with weight decay applied to the parameter rather than added to its gradient."""
+
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+    ) -> None:
+        super().__init__(params, updates.adamw, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
+
+
+class RMSprop(_BuiltIn):
+    """Divides the gradient by a running mean of its size."""
+
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        lr: float = 0.01,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        momentum: float = 0.0,
+        centered: bool = False,
+    ) -> None:
+        options = {"alpha": alpha, "eps": eps, "weight_decay": weight_decay, "momentum": momentum}
+        super().__init__(params, updates.rmsprop, lr=lr, centered=centered, **options)
