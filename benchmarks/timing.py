@@ -2,41 +2,50 @@
 
 import json
 import os
-import statistics
 import subprocess
 import sys
 import time
 
 
-def seconds_per_call(function, budget=0.5, rounds=7):
-    """The median over several rounds, after a warm-up."""
-    calls, start = 0, time.perf_counter()
-    while (elapsed := time.perf_counter() - start) < budget / rounds or not calls:
-        function()
-        calls += 1
-    times = []
-    for _ in range(rounds if elapsed < budget else 3):
-        start = time.perf_counter()
-        for _ in range(calls):
+def seconds_per_call(function, duration=0.05):
+    """The mean over one round of calls."""
+    calls, batch, start = 0, 1, time.perf_counter()
+    while (elapsed := time.perf_counter() - start) < duration or not calls:
+        for _ in range(batch):
             function()
-        times.append((time.perf_counter() - start) / calls)
-    return statistics.median(times)
+        calls += batch
+        batch = 1 + calls // 4
+    return elapsed / calls
 
 
-def in_fresh_process(script, *arguments, cores=1):
-    """Run a script on the first few cores, and return the JSON that it prints last."""
+def side_by_side(timers, rounds=15):
+    """The quickest round of each timer. They take turns, so that a busy spell on the machine slows all alike."""
+    times = [[timer() for timer in timers.values()] for _ in range(rounds)]
+    return dict(zip(timers, map(min, zip(*times))))
+
+
+def start_process(script, *arguments, cores=1):
+    """Run a script on the first few cores, with pipes to talk through."""
     threads = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], str(cores))
     allowed = sorted(os.sched_getaffinity(0))[:cores]
-    result = subprocess.run(
+    return subprocess.Popen(
         [sys.executable, script, *arguments],
         env=os.environ | threads,
         preexec_fn=lambda: os.sched_setaffinity(0, allowed),
-        capture_output=True,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
         text=True,
     )
-    if result.returncode:
-        raise RuntimeError(f"{script} {arguments} failed:\n{result.stderr}")
-    return json.loads(result.stdout.splitlines()[-1])
+
+
+def ask(process):
+    """Prompt a process, and return the line of JSON that it answers with."""
+    print(file=process.stdin, flush=True)
+    return json.loads(process.stdout.readline())
+
+
+def answer(value):
+    print(json.dumps(value), flush=True)
 
 
 def peak_megabytes():

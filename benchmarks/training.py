@@ -1,12 +1,14 @@
 """Whole training steps beside the peers. Each library and workload gets a process of its own."""
 
 import argparse
-import json
 import math
+import os
+import sys
 import time
+from functools import partial
 
 from steps import STEPS, chain
-from timing import in_fresh_process, peak_megabytes, print_table, seconds_per_call
+from timing import answer, ask, peak_megabytes, print_table, seconds_per_call, side_by_side, start_process
 from workloads import CHAIN_OPS, OTHER_SIZES, WORKLOADS
 
 RATIOS = {
@@ -16,30 +18,42 @@ RATIOS = {
 }
 
 
-def measure(library, name):
+def serve(library, name):
+    """Report the first steps, then time one round whenever asked."""
+    input()
     step = chain(library) if name == "chain" else STEPS[library]((WORKLOADS | OTHER_SIZES)[name])
     if step is None:
-        return None
+        return answer(None)
     start = time.perf_counter()
     step()
     first = time.perf_counter() - start
     loss = [step().item() for _ in range(5)][-1]
-    per_call = seconds_per_call(step, budget=1.5) / (CHAIN_OPS if name == "chain" else 1)
-    return {"µs per step": per_call * 1e6, "First call, s": first, "Peak memory, MB": peak_megabytes(), "loss": loss}
+    answer({"First call, s": first, "Peak memory, MB": peak_megabytes(), "loss": loss})
+    for _ in sys.stdin:
+        seconds = seconds_per_call(step, 0.1)
+        time.sleep(0.12 if len(os.sched_getaffinity(0)) > 1 else 0)  # Let idle worker threads stop spinning.
+        answer(seconds * 1e6 / (CHAIN_OPS if name == "chain" else 1))
+
+
+def measure(name, libraries, cores):
+    processes = {library: start_process(__file__, "--serve", library, name, cores=cores) for library in libraries}
+    time.sleep(0.3 * len(processes))  # So that no start-up overlaps a first call.
+    results = {library: result for library, process in processes.items() if (result := ask(process))}
+    losses = {library: result["loss"] for library, result in results.items()}
+    if not all(math.isclose(loss, min(losses.values()), rel_tol=2e-3) for loss in losses.values()):
+        raise SystemExit(f"The libraries disagree on {name} after six steps: {losses}")
+    for library, microseconds in side_by_side({each: partial(ask, processes[each]) for each in results}).items():
+        results[library]["µs per step"] = microseconds
+    for process in processes.values():
+        process.communicate()
+    return results
 
 
 def main(names=(*WORKLOADS, "chain"), libraries=tuple(STEPS), cores=1):
-    results = {library: {} for library in libraries}
-    for name in names:
-        for library in libraries:
-            if result := in_fresh_process(__file__, "--measure", library, name, cores=cores):
-                results[library][name] = result
-        losses = {library: runs[name]["loss"] for library, runs in results.items() if name in runs}
-        if not all(math.isclose(loss, min(losses.values()), rel_tol=2e-3) for loss in losses.values()):
-            raise SystemExit(f"The libraries disagree on {name} after six steps: {losses}")
+    results = {name: measure(name, libraries, cores) for name in names}
 
     def figure(library, name, what="µs per step"):
-        return results.get(library, {}).get(name, {}).get(what)
+        return results[name].get(library, {}).get(what)
 
     def ratio(peers, ours, name):
         times = [figure(peer, name) for peer in peers if figure(peer, name)]
@@ -59,9 +73,9 @@ if __name__ == "__main__":
     )
     parser.add_argument("--libraries", nargs="+", default=list(STEPS), choices=list(STEPS))
     parser.add_argument("--cores", type=int, default=1)
-    parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--serve", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.measure:
-        print(json.dumps(measure(*options.measure)))
+    if options.serve:
+        serve(*options.serve)
     else:
         main(options.workloads, options.libraries, options.cores)

@@ -1,4 +1,4 @@
-"""Running elementwise code on a large array piece by piece, so that its temporaries stay in the cache."""
+"""Making the temporaries of large arrays cheap."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,13 +8,20 @@ from minigrad.arrays import Array
 
 BLOCK = 1 << 15
 
+# glibc hands large freed blocks back to the system, and a training step then spends up to half its time
+# faulting them in again. Once it has seen a block this large freed, it keeps smaller ones for reuse.
+np.empty(30 << 20, np.uint8)
+
 
 def is_large(array: Array) -> bool:
-    return type(array) is np.ndarray and array.size > 2 * BLOCK
+    return type(array) is np.ndarray and array.size > 4 * BLOCK
 
 
 def in_blocks(function: Callable[..., Sequence[Array]], *arrays: Array) -> list[Array]:
-    """`function(*arrays)` for arrays of one shape. Results that are not arrays must not vary by block."""
+    """`function(*arrays)` for elementwise code, a cache-sized block at a time.
+
+    The arrays have one shape. Results that are not arrays must be the same for every block.
+    """
     shape, size = arrays[0].shape, arrays[0].size
     flat = [array.reshape(-1) for array in arrays]
     results: list[Array] = []

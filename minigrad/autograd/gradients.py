@@ -40,7 +40,7 @@ def grad(
         if g is None:
             raise GraphError(f"The outputs were not computed from input {position}. Leave it out of the call.")
         with grad_mode(create_graph):
-            results.append(tie(g, inputs[position]) if create_graph else g)
+            results.append(tie(g, inputs[position]) if create_graph and not g.requires_grad else g)
     return tuple(results)
 
 

@@ -63,7 +63,7 @@ class Tensor(NumPyAPI):
             else:
                 values.append(arg if type(arg) in _AS_THEY_ARE else _owned(arg))
                 parents.append(None)
-        if settings:
+        if settings and not _AS_THEY_ARE.issuperset(map(type, settings.values())):
             settings = {name: _snapshot(value) for name, value in settings.items()}
         try:
             out = op.forward(*values, **settings)

@@ -83,12 +83,21 @@ arccos = _ufunc(np.arccos, lambda g, out, x: -(g / np.sqrt((1 - x) * (1 + x))))
 arctan = _ufunc(np.arctan, lambda g, out, x: g / (1 + x * x))
 sinh = _ufunc(np.sinh, lambda g, out, x: g * np.cosh(x))
 cosh = _ufunc(np.cosh, lambda g, out, x: g * np.sinh(x))
-tanh = _ufunc(np.tanh, lambda g, out, x: g * (1 - out * out))
+tanh = _ufunc(np.tanh, lambda g, out, x: tanh_slope(g, out))
 arcsinh = _ufunc(np.arcsinh, lambda g, out, x: g / np.cosh(out))
 arccosh = _ufunc(np.arccosh, lambda g, out, x: g / np.sinh(out))
 arctanh = _ufunc(np.arctanh, lambda g, out, x: g / ((1 - x) * (1 + x)))
 deg2rad = _ufunc(np.deg2rad, lambda g, out, x: np.deg2rad(g))
 rad2deg = _ufunc(np.rad2deg, lambda g, out, x: np.rad2deg(g))
+
+
+@op
+def tanh_slope(g: Array, y: Array) -> Array:
+    """The rule for y = tanh(x). As one op and not three, it halves the graph of a second derivative."""
+    return g * (1 - y * y)
+
+
+tanh_slope.defvjp(lambda h, out, g, y: tanh_slope(h, y), lambda h, out, g, y: h * g * y * -2)
 
 
 def _flat(g: Array, out: Array, *inputs: Array, **settings: Any) -> Array:

@@ -14,10 +14,15 @@ def matmul(a: Array, b: Array) -> Array:
 
 
 def product(a: Array, b: Array) -> Array:
-    """a @ b. For an outer product NumPy skips BLAS, and is several times slower than broadcasting."""
-    if np.ndim(a) > 1 < np.ndim(b) and a.shape[-1] == 1 == b.shape[-2] and a.size * b.size > 512:
-        return a * b
-    return a @ b
+    """a @ b, by whichever NumPy call is quickest."""
+    if type(a) is not np.ndarray or type(b) is not np.ndarray or a.ndim != 2 or b.ndim != 2:
+        return a @ b
+    rows, inner = a.shape
+    if inner != len(b) or (inner == 1 and 1 in (a.size, b.size)):  # dot would scale by 0 without seeing a NaN.
+        return a @ b
+    if inner > 2048 and rows < b.shape[1] <= 512:  # BLAS is up to twice as quick with the taller factor first.
+        return b.T.dot(a.T).T.copy()
+    return a.dot(b)  # It starts sooner than @, and uses BLAS for outer products too.
 
 
 def _matmul_left_rule(g: Array, out: Array, a: Array, b: Array) -> Array:
@@ -25,7 +30,7 @@ def _matmul_left_rule(g: Array, out: Array, a: Array, b: Array) -> Array:
         return g[..., None] * b
     if a.ndim == 1:
         return (b @ g[..., None])[..., 0]
-    return product(g, b.mT)
+    return product(g, b.T if b.ndim == 2 else b.mT)
 
 
 def _matmul_right_rule(g: Array, out: Array, a: Array, b: Array) -> Array:
@@ -34,8 +39,8 @@ def _matmul_right_rule(g: Array, out: Array, a: Array, b: Array) -> Array:
     if b.ndim == 1:
         return g @ a if a.ndim == 2 else (g[..., None, :] @ a)[..., 0, :]
     if b.ndim == 2 < a.ndim:  # One product over the whole batch, rather than one each and a sum.
-        return as_rows(a).T @ as_rows(g)
-    return product(a.mT, g)
+        return product(as_rows(a).T, as_rows(g))
+    return product(a.T if a.ndim == 2 else a.mT, g)
 
 
 matmul.defvjp(_matmul_left_rule, _matmul_right_rule)
