@@ -14,7 +14,7 @@ np.empty(30 << 20, np.uint8)
 
 
 def is_large(array: Array) -> bool:
-    return type(array) is np.ndarray and array.size > 4 * BLOCK
+    return type(array) is np.ndarray and array.size > 2 * BLOCK
 
 
 def in_blocks(function: Callable[..., Sequence[Array]], *arrays: Array) -> list[Array]:

@@ -179,12 +179,15 @@ def clip(x: Array, low: Array, high: Array) -> Array:
     return np.clip(x, low, high)
 
 
+def _at_most(a: Array, b: Array) -> Array:
+    """a <= b, where None is no bound."""
+    return np.True_ if a is None or b is None else np.less_equal(plain(a), plain(b))
+
+
 clip.defvjp(
-    lambda g, out, x, low, high: keep(g, plain(out) == plain(x)),
-    lambda g, out, x, low, high: keep(g, (plain(x) < plain(low)) & (plain(out) == plain(low))),
-    lambda g, out, x, low, high: keep(
-        g, (plain(out) < plain(x)) | (low is not None and plain(high) < plain(low)) & (plain(out) != plain(x))
-    ),
+    lambda g, out, x, low, high: keep(g, _at_most(low, x) & _at_most(x, high)),
+    lambda g, out, x, low, high: keep(g, ~_at_most(low, x) & _at_most(low, high)),
+    lambda g, out, x, low, high: keep(g, ~(_at_most(x, high) & _at_most(low, high))),
 )
 
 

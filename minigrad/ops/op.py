@@ -73,18 +73,24 @@ class Op:
         self.joint_rule = self._guarded(rule)
 
     def _guarded(self, function: Function) -> Function:
-        """Users' code gets read-only arrays, because the graph shares them between nodes."""
+        """The graph shares its arrays, so users' code gets them read-only and cannot hold on to its results."""
         if self.built_in:
             return function
 
         @functools.wraps(function)
         def guarded(*args: Any, **settings: Any) -> Any:
-            return function(*[read_only(as_operand(arg)) for arg in args], **settings)
+            return _copied(function(*[read_only(as_operand(arg)) for arg in args], **settings))
 
         return guarded
 
     def __repr__(self) -> str:
         return f"<op {self.name}>"
+
+
+def _copied(result: Any) -> Any:
+    if isinstance(result, tuple | list):
+        return tuple(map(_copied, result))
+    return np.array(result) if isinstance(result, np.ndarray) else result
 
 
 @overload
@@ -157,10 +163,12 @@ def holds(condition: Array) -> bool:
 
 def positional_names(function: Function) -> tuple[list[str], list[str]] | None:
     """The required and the optional positional parameters, or None if there can be any number."""
-    function = inspect.unwrap(function)
-    if isinstance(function, np.ufunc):
-        return [f"x{i + 1}" for i in range(function.nin)], []
-    parameters = inspect.signature(function).parameters.values()
+    if isinstance(ufunc := inspect.unwrap(function), np.ufunc):
+        return [f"x{i + 1}" for i in range(ufunc.nin)], []
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # Some compiled functions do not say.
+        return None
     if any(p.kind is p.VAR_POSITIONAL for p in parameters):
         return None
     positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]

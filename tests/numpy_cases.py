@@ -1,0 +1,167 @@
+"""One or more calls of every NumPy function with a rule: (function, strategy for its arguments)."""
+
+import numpy as np
+from hypothesis import strategies as st
+
+import minigrad as mg
+from minigrad.ops.op import NUMPY_FUNCTIONS, Op
+from minigrad.ops.queries import COMPARISONS
+from minigrad.testing import strategies as S
+
+
+def shapes(min_dims=0, max_dims=3):
+    """Empty arrays are among them."""
+    return st.lists(st.sampled_from([1, 2, 3, 2, 3, 4, 3, 2, 0]), min_size=min_dims, max_size=max_dims).map(tuple)
+
+
+def one(min_dims=0, max_dims=3):
+    return shapes(min_dims, max_dims).flatmap(S.arrays_like)
+
+
+def fixed(*each_shape):
+    return S.arrays_like(*each_shape)
+
+
+def broadcast(count):
+    return S.broadcastable_shapes(count, shapes()).flatmap(lambda drawn: S.arrays_like(*drawn))
+
+
+def with_axis(min_dims=1):
+    return one(min_dims).flatmap(lambda x: st.tuples(st.just(x[0]), st.integers(-x[0].ndim, x[0].ndim - 1)))
+
+
+def with_axes():
+    return one().flatmap(lambda x: st.tuples(st.just(x[0]), S.axes(x[0].ndim), st.booleans()))
+
+
+def square(*extra):
+    return st.sampled_from([(1, 1), (2, 2), (3, 3), (2, 2, 2)]).flatmap(
+        lambda shape: S.arrays_like(shape, *[(shape[-1], *tail) for tail in extra])
+    )
+
+
+def regular(a):
+    """Diagonally dominant, so invertible, and positive definite by either triangle."""
+    return np.sin(a) + 4 * np.eye(a.shape[-1], dtype=a.dtype)
+
+
+def rising(x):
+    return np.cumsum(1.5 + np.sin(x)) - 3
+
+
+def assigning(index):
+    def assign(x, value):
+        x = x.copy()
+        x[index] = value
+        return x
+
+    return assign
+
+
+CASES = {}
+for ufunc, ours in NUMPY_FUNCTIONS.items():
+    if type(ours) is Op and isinstance(ufunc, np.ufunc) and ufunc not in COMPARISONS and ufunc is not np.matmul:
+        CASES[ufunc.__name__] = (ufunc, broadcast(ufunc.nin))
+for reduction in (np.sum, np.mean, np.max, np.min, np.amax, np.amin, np.prod, np.var, np.std):
+    CASES[reduction.__name__] = (lambda x, axis, keep, f=reduction: f(x, axis, keepdims=keep), with_axes())
+for order in (None, 0, 1, 2, 3, np.inf, -np.inf):
+    CASES[f"norm {order}"] = (lambda x, axis, order=order: np.linalg.norm(x, order, axis), with_axis())
+for order in (None, "fro", 1, -1, np.inf):
+    CASES[f"matrix norm {order}"] = (lambda x, order=order: np.linalg.norm(x, order, (2, 0), True), fixed((2, 3, 2)))
+for mode in ("constant", "edge", "reflect", "symmetric", "wrap"):
+    CASES[f"pad {mode}"] = (lambda x, mode=mode: np.pad(x, (1, 3), mode), one(1, 2))
+for subscripts, each_shape in {
+    "ij,jk": [(2, 3), (3, 2)],
+    "bij,bjk->kbi": [(2, 2, 3), (2, 3, 1)],
+    "...ij,...j->...i": [(2, 1, 2, 3), (2, 3)],
+    "ii": [(3, 3)],
+    "iji->j": [(2, 3, 2)],
+    "ba": [(2, 3)],
+    "i,j->ij": [(2,), (3,)],
+    "ij,ij->i": [(2, 3), (1, 3)],
+    "i,ij,j,k->": [(2,), (2, 3), (3,), (2,)],
+    ",i": [(), (2,)],
+}.items():
+    CASES[f"einsum {subscripts}"] = (lambda *xs, subscripts=subscripts: np.einsum(subscripts, *xs), fixed(*each_shape))
+for index in [
+    1,
+    np.int64(-1),
+    np.s_[::-1, 1:],
+    np.s_[..., None, 0],
+    (),
+    [2, 0, 2],
+    np.s_[[0, 0], :, [1, 1]],
+    np.s_[:, [[0], [1]], [0, 0]],
+    np.array([True, False, True]),
+    np.arange(6).reshape(3, 2) % 4 == 0,
+]:
+    CASES[f"index {index!r:.30}"] = (lambda x, index=index: x[index], fixed((3, 2, 2)))
+    CASES[f"assign {index!r:.30}"] = (assigning(index), fixed((3, 2, 2), np.empty((3, 2, 2))[index].shape[-1:]))
+
+CASES |= {
+    "round": (lambda x: np.round(x, 1) + np.around(x), one()),
+    "clip": (np.clip, broadcast(3)),
+    "clip one side": (lambda x, y: np.clip(x, None, y) + np.clip(x, y, None), broadcast(2)),
+    "where": (lambda c, x, y: np.where(c > 0, x, y), broadcast(3)),
+    "power of numbers": (lambda x: x**3 + x**2 + x**0 + 2.0 ** np.sin(x), one()),
+    "astype": (lambda x: np.astype(x, np.float64) * x.astype(int).astype(x.dtype), one()),
+    "var with ddof": (lambda x: np.var(x, 1, ddof=1) + x.std(-1, ddof=1), fixed((2, 3))),
+    "logsumexp": (lambda x, axis: np.logaddexp.reduce(x, axis), with_axis()),
+    "mg.logsumexp": (mg.logsumexp, with_axes()),
+    "ufunc.reduce": (lambda x: np.add.reduce(x) + np.maximum.reduce(x, 0), fixed((2, 3))),
+    "cumsum": (lambda x, axis: np.cumsum(x, axis).ravel() + x.cumsum(), with_axis()),
+    "diff": (lambda x, axis: np.diff(x, 1, axis), with_axis()),
+    "diff with ends": (lambda x, a: np.diff(x, 2, 0, prepend=a, append=x), fixed((3, 2), ())),
+    "sort": (np.sort, with_axis()),
+    "trace": (lambda x: np.trace(x, 1, -1, 0), one(2)),
+    "norm of everything": (np.linalg.norm, one()),
+    "concatenate": (lambda x, axis: np.concatenate([x, 2 * x, np.ones_like(x)], axis), with_axis()),
+    "concatenate flat": (lambda a, b: np.concatenate((a, b), axis=None), broadcast(2)),
+    "stack": (lambda x, axis: np.stack([x, x * x], axis), with_axis()),
+    "hstack": (lambda x: np.hstack([x, -x]), one()),
+    "vstack": (lambda x: np.vstack([x, -x]), one()),
+    "column_stack": (lambda x: np.column_stack([x, -x]), one(0, 2)),
+    "append": (np.append, broadcast(2)),
+    "split": (lambda x: np.split(x, 2, 1)[1] * np.split(x, [1, 3], -1)[1], fixed((2, 4))),
+    "array_split": (lambda x, axis: np.array_split(x, 3, axis)[0], with_axis()),
+    "reshape": (lambda x: np.reshape(x, (3, -1)) * x.reshape(3, 2, order="F"), fixed((2, 3))),
+    "ravel": (lambda x: np.ravel(x) * x.flatten("F"), one()),
+    "squeeze": (np.squeeze, one()),
+    "expand_dims": (lambda x: np.expand_dims(x, (0, -1)), one()),
+    "atleast": (lambda x: np.atleast_2d(x) * np.atleast_1d(x, x)[1], one()),
+    "transpose": (lambda x: np.transpose(x, (1, -1, 0)).T.mT, one(3)),
+    "swapaxes": (lambda x, axis: np.swapaxes(x, axis, 0), with_axis()),
+    "moveaxis": (lambda x: np.moveaxis(x, (0, -1), (1, 0)), one(3)),
+    "broadcast_to": (lambda x, y: np.broadcast_to(x, np.broadcast_shapes(x.shape, y.shape)), broadcast(2)),
+    "flip": (lambda x, axis, _: np.flip(x, axis), with_axes()),
+    "roll": (lambda x, axis: np.roll(x, 2, axis) * np.roll(x, -1), with_axis()),
+    "tile": (lambda x: np.tile(x, (2, 1)), one()),
+    "repeat": (lambda x, axis: np.repeat(x, 2, axis), with_axis()),
+    "repeat unevenly": (lambda x: np.repeat(x, [2, 0, 1, 1]), fixed((2, 2))),
+    "pad with values": (lambda x: np.pad(x, ((1, 0), (2, 1)), constant_values=((1, 2), (3, 4))), one(2, 2)),
+    "diag": (lambda x: np.diag(x, -1), one(1, 2)),
+    "diagonal": (lambda x: np.diagonal(x, 1, 1, 0), one(2)),
+    "tril": (lambda x: np.tril(x, -1) + 2 * np.triu(x), one(1)),
+    "take": (lambda x, i: np.take(x, i, 1) + x.take(i), st.tuples(S.arrays((2, 3)), S.indices(3))),
+    "take_along_axis": (lambda x, i: np.take_along_axis(x, i, 1), st.tuples(S.arrays((2, 3)), S.labels((2, 4), 3))),
+    "copy": (np.copy, one()),
+    "like": (lambda x, v: np.full_like(x, v) * np.ones_like(x) + np.zeros_like(x), fixed((2, 3), ())),
+    "empty_like": (lambda x: assigning(...)(np.empty_like(x), x), one()),
+    "matmul": (np.matmul, S.matmul_pairs(vectors=True, batches=True)),
+    "matmul of nothing": (lambda a, b: a[..., :0] @ b[:0] + a @ b, fixed((2, 2, 3), (3, 2))),
+    "dot": (np.dot, S.matmul_pairs(vectors=True, batches=True) | fixed((), (2,))),
+    "outer": (np.outer, broadcast(2)),
+    "tensordot": (
+        lambda a, b: np.tensordot(a, b, ([0, 2], [1, 0])) * np.tensordot(b, b, 3),
+        fixed((2, 1, 3), (3, 2, 2)),
+    ),
+    "einsum with lists": (lambda a, b: np.einsum(a, [..., 1], b, [1, 0], [0, ...]), fixed((2, 3), (3, 2))),
+    "solve": (lambda a, b: np.linalg.solve(regular(a), b), square(()) | square((2,))),
+    "inv": (lambda a: np.linalg.inv(regular(a)), square()),
+    "slogdet": (lambda a: np.multiply(*np.linalg.slogdet(-regular(a))), square()),
+    "cholesky": (lambda a: np.linalg.cholesky(regular(a)) + np.linalg.cholesky(regular(a), upper=True), square()),
+    "interp": (lambda x, xp, fp: np.interp(x, rising(xp), fp), shapes().flatmap(lambda s: fixed(s, (4,), (4,)))),
+    "interp with ends": (lambda x, fp, end: np.interp(x, [-1, 0, 0, 2], fp, end, 5), fixed((3,), (4,), ())),
+    "interp with a period": (lambda x, fp: np.interp(x, [0.5, 4.25, 2.5], fp, period=3), fixed((3,), (3,))),
+    "polyval": (np.polyval, shapes(0, 2).flatmap(lambda shape: fixed((3,), shape))),
+}

@@ -1,0 +1,49 @@
+"""Every NumPy function with a rule gives NumPy's value, and right derivatives to second order."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from numpy_cases import CASES
+
+import minigrad as mg
+from minigrad.testing import check_gradients
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::minigrad.errors.BroadcastWarning")
+@given(st.data())
+def test_the_value_shape_and_dtype_are_numpys(name, data):
+    function, strategy = CASES[name]
+    dtype = data.draw(st.sampled_from([np.float64, np.float32]))
+    is_float = lambda x: isinstance(x, np.ndarray) and x.dtype.kind == "f"
+    arrays = [x.astype(dtype) if is_float(x) else x for x in data.draw(strategy)]
+    tensors = [mg.Tensor(x, requires_grad=True) if is_float(x) else x for x in arrays]
+    try:
+        expected = np.asarray(function(*arrays))
+    except ValueError:
+        with pytest.raises((ValueError, IndexError)):
+            function(*tensors)
+        return
+    found = function(*tensors)
+    precision = 100 * np.finfo(dtype).eps
+    scale = np.max(abs(expected), initial=1, where=np.isfinite(expected))
+    assert_allclose(found.numpy(), expected, rtol=precision, atol=precision * scale, strict=True)
+    if found.size == 0:
+        found.sum().backward()
+        assert all(t.grad is None or not t.grad.any() for t in tensors if isinstance(t, mg.Tensor))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_first_and_second_derivatives(name, seed):
+    check_gradients(*CASES[name], order=2, seed=seed, examples=30)
+
+
+@pytest.mark.parametrize("size", [300, 5000])
+def test_the_paths_for_large_arrays_agree_with_numpy(size):
+    rng = np.random.default_rng(0)
+    a, b, index = rng.standard_normal((3, size)), rng.standard_normal((size, 5)), rng.integers(size, size=size)
+    assert_allclose((mg.Tensor(a) @ b).numpy(), np.einsum("ij,jk", a, b))
+    expected = np.bincount(index, minlength=size)[:, None] * (b > 0)
+    assert_allclose(mg.grad(lambda b: np.maximum(b, 0)[index].sum())(b), expected)
