@@ -41,6 +41,16 @@ class StateError(MinigradError, ValueError):
     """Saved state does not fit the object that is loading it."""
 
 
+class CheckpointError(MinigradError, ValueError):
+    """A file cannot be read or written as a checkpoint."""
+
+
+class DivergenceError(NonFiniteError):
+    """Training blew up. `history` holds the epochs before that."""
+
+    history: Any
+
+
 class CompileError(MinigradError, RuntimeError):
     """A function does something that a compiled program could not repeat faithfully."""
 

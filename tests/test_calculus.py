@@ -110,6 +110,13 @@ ASSIGNMENTS = [
     "for row in z: row *= v",
     "np.multiply(z, v, out=z)",
     "z *= -v; z.sort()",
+    "row = z[0]; z[0, 1] = v; z[1] = row",
+    "top, bottom = z; top += v; bottom *= top",
+    "column = z.T[0]; z *= v; z[1] = column",
+    "flat = z.T.ravel(); flat *= v",
+    "z[0], z[1] = z[1], z[0]",
+    "np.einsum('ii->i', z)[:] = v",
+    "np.clip(z, 1.5, v - 1.5, out=z)",
 ]
 
 
@@ -127,9 +134,9 @@ def test_assignment_changes_what_it_changes_in_numpy(statement):
 
 
 def test_an_assignment_that_cannot_reach_its_target_raises():
-    z, w = Tensor(np.zeros((2, 2))), nn.Parameter(np.zeros((2, 2)))
-    row = z[0]
-    z[1] = 1
+    z, w = Tensor([[0.0, 0], [1, 1]]), nn.Parameter(np.ones((2, 2)))
+    row = w.data[0]
+    w.data = np.zeros((2, 2))
     for target in (row, w[0], np.broadcast_to(z, (3, 2, 2))):
         with pytest.raises(GraphError):
             target[0] = 5
@@ -200,9 +207,12 @@ class TestTransforms:
         counted.defvjp(lambda g, out, x: passes.append(1) or counted(g))
         found = mg.jacobian(lambda p: counted(p[0] * np.exp(p[1] * t)))([2.0, -1.0])
         assert_allclose(found, np.column_stack([np.exp(-t), 2 * t * np.exp(-t)]))
-        assert len(passes) == 3
+        assert len(passes) == 4  # One to record, one for each parameter, and one to check a user's rule.
 
-    def test_a_tall_jacobian_is_right_when_a_rule_cannot_run_on_tensors(self):
+    @pytest.mark.parametrize(
+        "same", [np.asarray, lambda g: np.array(g.tolist()), lambda g: np.clip(g / 2, -0.5, 0.5) ** 3 * 8]
+    )
+    def test_a_tall_jacobian_is_right_when_a_rule_cannot_be_differentiated(self, same):
         double = mg.op(lambda x: 2 * x)
-        double.defvjp(lambda g, out, x: 2 * np.asarray(g))
+        double.defvjp(lambda g, out, x: 2 * same(g))
         assert mg.jacobian(lambda p: double(p * [1, 2, 3]))(1.0).tolist() == [2, 4, 6]

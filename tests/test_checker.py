@@ -102,6 +102,12 @@ BUGS = {
     "tiny function": (make(lambda x: 1e-10 * np.sin(x), lambda g, out, x: 2e-10 * g * np.cos(x)), {}, "2 times"),
     "steep function": (make(lambda x: np.sin(300 * x), lambda g, out, x: 301 * g * np.cos(300 * x)), {}, "is wrong"),
     "restricted domain": (make(lambda x: np.log(x), lambda g, out, x: g / (x + 1e-3)), {}, "is wrong"),
+    "upstream reversed, against a formula": (
+        make(lambda x: np.cumsum(x), lambda g, out, x: np.cumsum(g)[::-1]),
+        {"inputs": [(4,)], "oracle": lambda x: np.arange(4.0, 0, -1)},
+        "is wrong",
+    ),
+    "upstream clipped": (sine(lambda g, out, x: np.clip(g, -5, 5) * np.cos(x)), {}, "is wrong"),
     "against a formula": (lambda x: np.tanh(x), {"oracle": lambda x: 1 - np.tanh(x)}, "is wrong"),
 }
 
@@ -113,6 +119,7 @@ AWKWARD = {
     "ties": lambda x, y: np.maximum(x, y).max(),
     "median": lambda x: np.sort(x, axis=None)[x.size // 2],
     "steps": lambda x: np.floor(x) * x + np.sign(x),
+    "staircase": lambda x: np.floor(x),
     "flat": lambda x: np.round(x),
     "log": lambda x: np.log(x),
     "sqrt": lambda x: np.sqrt(x),
@@ -218,6 +225,8 @@ MODULE_BUGS = {
         lambda self, h: make(np.multiply, lambda g, o, h, w: g * w, wrong_in_the_last_element)(h, self.gain),
         r"gain\[39\]",
     ),
+    "promotes float32": (lambda self, h: h * self.gain / np.sqrt(3), "promotes float32"),
+    "compiles differently": (lambda self, h: h * self.gain * len(type(h._data).__name__), "mg.compile differ"),
     "only in evaluation": (lambda self, h: (h if self.training else h.detach()) * self.gain, "mode: +eval"),
     "randomness of its own": (lambda self, h: h * self.gain * np.random.rand(), "mg.generator"),
 }

@@ -316,6 +316,23 @@ def test_copying_a_result_keeps_its_graph(clone):
     assert mg.grad(lambda x: clone(x) * 3)(1.0) == 3
 
 
+def test_freezing_for_a_while_keeps_an_earlier_graph_connected():
+    w = leaf(2)
+    y = w * 3
+    w.requires_grad = False
+    w.requires_grad = True
+    y.backward()
+    assert w.grad.item() == 3
+
+
+def test_numpy_writes_into_a_tensor_that_is_not_recorded():
+    w = leaf(np.full((2, 2), 5))
+    with mg.no_grad():
+        np.clip(w, 0, 2, out=w)
+        np.fill_diagonal(w, 0)
+    assert w.tolist() == [[0, 2], [2, 0]] and w.requires_grad
+
+
 def test_repr():
     x = leaf([1, 2.5], np.float32)
     assert repr(x) == "Tensor([1. , 2.5], dtype=float32, requires_grad=True)"
@@ -364,9 +381,10 @@ class TestUserOps:
         with pytest.raises(ShapeError, match="broadcasts=True"):
             gradient(lambda x: undeclared(x, np.ones((3, 2))).sum(), [1, 1])
 
-    def test_a_rule_that_cannot_run_on_tensors_raises(self):
+    @pytest.mark.parametrize("read", [np.asarray, lambda x: x.item(), lambda x: x.tolist()])
+    def test_a_rule_that_cannot_run_on_tensors_raises(self, read):
         square = mg.op(lambda x: x * x)
-        square.defvjp(lambda g, out, x: 2 * g * np.asarray(x))
+        square.defvjp(lambda g, out, x: 2 * g * read(x))
         assert mg.grad(square)(3.0) == 6
         with pytest.raises(GraphError):
             mg.grad(mg.grad(square))(3.0)
@@ -376,6 +394,8 @@ class TestUserOps:
             gradient(mg.op(lambda x: x), 1)
         with pytest.raises(TypeError, match="one rule or None per input"):
             mg.op(lambda a, b: a).defvjp(None)
+        with pytest.raises(TypeError, match="by position"):
+            mg.op(lambda x: x)(x=leaf(1))
         with pytest.raises(DTypeError, match="one array"):
             mg.op(lambda x: (x, x))(leaf(1))
         with pytest.raises(GraphError, match="as a setting"):

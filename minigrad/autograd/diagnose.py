@@ -21,7 +21,8 @@ def dropped_graph(action: str) -> GraphError:
     return GraphError(
         f"{action} would cut this Tensor off from its graph, and its gradient would be lost. To keep the "
         "graph, use NumPy functions on Tensors: np.exp(t) for math.exp(t), np.stack([a, b]) for np.array([a, b]) "
-        "or a list, np.zeros_like(t) for an array to assign into. To leave it, use t.item(), t.numpy() or t.detach()."
+        "or a list, np.dot(frame, t) for frame @ t, np.zeros_like(t) for an array to assign into. "
+        "To leave it, use t.item(), t.numpy() or t.detach()."
     )
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from minigrad.arrays import Array
 from minigrad.autograd import diagnose
-from minigrad.autograd.graph import Node, backpropagate
+from minigrad.autograd.graph import Node, backpropagate, recording_rules
 from minigrad.autograd.tensor import Tensor, grad_mode, wrap
 from minigrad.errors import GraphError, ShapeError
 from minigrad.ops.op import op
@@ -55,7 +55,11 @@ def gradients(
                 raise diagnose.no_graph()
             starts.append((out._node, out._seed(seed) if create_graph else out._seed(seed)._data))
         targets = {x._node for x in inputs if x._node is not None}
-        found = backpropagate(starts, targets, retain, _rejoined if create_graph else None)
+        token = recording_rules.set(create_graph)
+        try:
+            found = backpropagate(starts, targets, retain, _rejoined if create_graph else None)
+        finally:
+            recording_rules.reset(token)
     results = [found.get(x._node) for x in inputs if x._node is not None]
     return [g if g is None else wrap(g._data, g._node) if isinstance(g, Tensor) else wrap(g) for g in results]
 

@@ -23,6 +23,9 @@ from minigrad.ops.reduce import sum_to_shape
 # Whether ops are being recorded. Each thread has its own value.
 recording: ContextVar[bool] = ContextVar("recording", default=True)
 
+# Whether the rules that are running are themselves being recorded, for a higher derivative.
+recording_rules: ContextVar[bool] = ContextVar("recording_rules", default=False)
+
 # Backward frees saved arrays larger than this. Smaller ones stay, for drawing the graph afterwards.
 SMALL = 16
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from minigrad.arrays import Array, Shape, read_only
 from minigrad.autograd import diagnose
+from minigrad.autograd.graph import recording_rules
 from minigrad.errors import ShapeError, UnsupportedError
 from minigrad.ops import elementwise, index, linalg, reduce
 from minigrad.ops import shape as shape_ops
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from minigrad.autograd.tensor import Tensor
 
 _NO_SETTINGS: Settings = {}
+_WRITERS = (np.copyto, np.fill_diagonal, np.place, np.put, np.putmask, np.put_along_axis)
 
 
 def _operator(op: Op) -> Callable[[Any, Any], Tensor]:
@@ -142,6 +144,8 @@ class NumPyAPI(Operand):
     argmax, argmin, argsort = (_query(f) for f in (np.argmax, np.argmin, np.argsort))
     any, all, nonzero = (_query(f) for f in (np.any, np.all, np.nonzero))
 
+    __round__ = _method(np.round)
+
     def astype(self, dtype: Any, *, copy: bool = True) -> Tensor:
         return NUMPY_FUNCTIONS[np.astype](self, dtype)  # type: ignore[no-any-return]
 
@@ -160,7 +164,11 @@ class NumPyAPI(Operand):
 
     def tolist(self) -> Any:
         """The values as nested Python lists. Like `item()`, this leaves the graph."""
-        return self._data.tolist()
+        return self._read().tolist()
+
+    def _read(self) -> Array:
+        """In a rule that is being differentiated, even an explicit way out would give a wrong derivative."""
+        return self._unrecorded("Reading its numbers in a rule") if recording_rules.get() else self._data
 
     @property
     def T(self) -> Tensor:
@@ -231,8 +239,7 @@ class NumPyAPI(Operand):
             return _dispatch(getattr(ufunc, method), None, args, options)
         target = options.get("out", (None,))[0]
         if type(ours) is Op and len(options) == 1 and isinstance(target, NumPyAPI):
-            target[...] = ours(*args)  # type: ignore[index]
-            return target
+            return _assigned(target, ours(*args))
         if type(ours) is Op and options.keys() == {"dtype"}:
             return ours(*[shape_ops.in_dtype(as_array(arg), options["dtype"]) for arg in args])
         return _dispatch(ufunc, None if type(ours) is Op else ours, args, options)
@@ -240,8 +247,15 @@ class NumPyAPI(Operand):
 
 def _dispatch(function: Function, ours: Function | None, args: Any, options: Settings) -> Any:
     """Call our version of a NumPy function. Failing that call NumPy's, if that drops no graph."""
-    if "out" in options and options["out"] is None:
-        options = {name: value for name, value in options.items() if name != "out"}
+    target = options.get("out")
+    if "out" in options and (target is None or isinstance(target, NumPyAPI)):
+        result = _dispatch(function, ours, args, {name: value for name, value in options.items() if name != "out"})
+        return result if target is None else _assigned(target, result)
+    if function in _WRITERS and isinstance(args[0], NumPyAPI) and not args[0]._is_recorded():
+        scratch = np.array(args[0])
+        function(scratch, *args[1:], **options)
+        _assigned(args[0], scratch)
+        return None
     reason = "has no gradient rule" + (f" with {', '.join(options)}=" if function in NUMPY_FUNCTIONS else "")
     refusal = None
     if ours is not None:
@@ -264,6 +278,11 @@ def _dispatch(function: Function, ours: Function | None, args: Any, options: Set
         return read_only(value._data)
 
     return function(*unwrapped(args), **{name: unwrapped(value) for name, value in options.items()})
+
+
+def _assigned(target: Any, values: Any) -> Any:
+    target[...] = values
+    return target
 
 
 def _rejects_arguments(error: TypeError) -> bool:

@@ -7,22 +7,22 @@ read or saved earlier stays as it was.
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from minigrad.arrays import FLOATS, Array, read_only, to_array
-from minigrad.autograd import diagnose
+from minigrad.autograd import diagnose, views
 from minigrad.autograd.graph import Leaf, Node, accumulate, backpropagate, recording
 from minigrad.autograd.numpy_api import NumPyAPI
-from minigrad.errors import DTypeError, GraphError, ShapeError, UnknownValueError
-from minigrad.ops import elementwise, index, shape
-from minigrad.ops.op import Op, Operand, Settings, holds
+from minigrad.errors import DTypeError, GraphError, ShapeError
+from minigrad.ops import elementwise, index
+from minigrad.ops.op import Op, Operand, Settings, holds, run_whole
 
 _AS_THEY_ARE = frozenset([float, int, bool, str, slice, type(None), type(Ellipsis)])
 _ARITHMETIC = frozenset([elementwise.add, elementwise.subtract, elementwise.multiply, elementwise.divide])
@@ -37,10 +37,13 @@ class Tensor(NumPyAPI):
     Tensor([2., 4.])
     """
 
-    __slots__ = ("__weakref__", "_data", "_node", "_write_back")
+    __slots__ = ("__weakref__", "_data", "_frozen", "_node", "_origin", "_views")
 
     _node: Node | None
-    _write_back: Callable[[Tensor, Tensor], None]  # Set on views only.
+    # These are set only where they apply, which keeps a new Tensor cheap.
+    _origin: views.View | views.Attribute
+    _views: list[weakref.ref[Tensor]]
+    _frozen: Leaf
 
     def __init__(self, data: Any, requires_grad: bool = False, dtype: Any = None) -> None:
         if isinstance(data, Tensor) and data._is_recorded():
@@ -67,11 +70,9 @@ class Tensor(NumPyAPI):
             settings = {name: _snapshot(value) for name, value in settings.items()}
         try:
             out = op.forward(*values, **settings)
-        except UnknownValueError as error:
-            out = error.array.call(op, values, settings)
         except Exception as error:
             error.add_note(diagnose.in_forward(op, values))
-            raise
+            out = run_whole(error, op.forward, values, settings)
         if not op.built_in:
             out = _checked_output(op, out)
 
@@ -85,8 +86,8 @@ class Tensor(NumPyAPI):
                     diagnose.warn_of_outer_broadcast(op, *values)
             elif out.dtype.kind not in "biu":
                 raise diagnose.cannot_require_grad(out.dtype)
-        if op.views:
-            result._write_back = partial(_write_through_view, args[0], values[0], op, settings)
+        if op.views and isinstance(args[0], Tensor):
+            result._origin = views.View(result, args[0], op, settings)
         return result
 
     def _is_recorded(self) -> bool:
@@ -102,11 +103,12 @@ class Tensor(NumPyAPI):
         if wanted and self._node is None:
             if self.dtype not in FLOATS:
                 raise diagnose.cannot_require_grad(self.dtype)
-            self._node = Leaf()
-        elif not wanted:
-            if type(self._node) is Node:
+            self._node = getattr(self, "_frozen", None) or Leaf()  # A graph made before freezing still reaches it.
+            self._node.clear()
+        elif not wanted and self._node is not None:
+            if type(self._node) is not Leaf:
                 raise GraphError("This Tensor is the result of recorded ops. Use t.detach() to cut it off.")
-            self._node = None
+            self._frozen, self._node = self._node, None
 
     # Gradients.
 
@@ -143,7 +145,7 @@ class Tensor(NumPyAPI):
         if node is None or node.grad is None:
             return None
         view = wrap(node.grad)
-        view._write_back = partial(_write_through_attribute, self, "grad")
+        view._origin = views.Attribute(self, "grad")
         return view
 
     @grad.setter
@@ -180,19 +182,23 @@ class Tensor(NumPyAPI):
         """The only value, as a Python number."""
         if self._data.size != 1:
             raise ShapeError(f"item() needs one element, but this Tensor has shape {self.shape}. Use .numpy().")
-        return self._data.item()
+        return self._read().item()
 
     @property
     def data(self) -> Tensor:
         """The values with no graph. Unlike with `detach()`, writing to them updates this Tensor."""
         view = wrap(self._data)
-        view._write_back = partial(_write_through_attribute, self, "data")
+        view._origin = views.Attribute(self, "data")
         return view
 
     @data.setter
     def data(self, value: Any) -> None:
-        with no_grad():
-            self._become(wrap(self._fitting(value, ".data")))
+        array = self._fitting(value, ".data")
+        if hasattr(self, "_origin"):
+            with no_grad():
+                self._become(wrap(array))
+        else:
+            self._data = array
 
     def _fitting(self, value: Any, name: str) -> Array:
         array = _owned(value, self.dtype)
@@ -203,19 +209,24 @@ class Tensor(NumPyAPI):
     # Updates.
 
     def _become(self, new: Tensor) -> None:
-        """The one way that a Tensor changes."""
+        """Assignment and the in-place operators all end here."""
         if type(self._node) is Leaf and recording.get():
             raise diagnose.changed_leaf()
-        if hasattr(self, "_write_back"):
-            self._write_back(self, new)
-        self._data = new._data
-        if recording.get():
-            self._node = new._node
+        old = self._data
+        if hasattr(self, "_origin"):
+            self._origin.write(self, new)
+        if self._data is old:
+            views.replace(self, new._data, new._node if recording.get() else self._node)
 
     def _update(self, op: Op, other: Any) -> Self:
         """`self += other` and its kin."""
         new: Any = op(self, other)
-        if isinstance(self._data, np.generic) and type(self._node) is not Leaf and not _is_attribute(self):
+        is_held = type(self) is not Tensor or type(self._node) is Leaf or hasattr(self, "_frozen")
+        if (
+            isinstance(self._data, np.generic)
+            and not is_held
+            and type(getattr(self, "_origin", 0)) is not views.Attribute
+        ):
             return new  # type: ignore[no-any-return]  # As in NumPy, a scalar result is replaced, not changed.
         if new.shape != self.shape:
             raise ShapeError(f"An in-place update must keep the shape {self.shape}, but gives {new.shape}.")
@@ -330,29 +341,3 @@ def _checked_output(op: Op, out: Any) -> Array:
     if not isinstance(out, np.ndarray | np.generic | Operand):
         raise diagnose.not_an_array(op, out)
     return out
-
-
-def _write_through_view(base: Tensor, seen: Array, op: Op, settings: Settings, view: Tensor, new: Tensor) -> None:
-    """`z[0][1] = v` changes `z`. The op, run on element numbers, tells which elements the view shows."""
-    numbers = np.arange(seen.size).reshape(seen.shape)
-    shown = op.forward(numbers, **settings)
-    if not isinstance(shown, np.ndarray) or not np.may_share_memory(shown, numbers):
-        return  # NumPy would have made a copy.
-    if base._data is not seen:
-        raise diagnose.stale_view()
-    if op is shape.broadcast_to:
-        raise GraphError("A broadcast Tensor repeats its elements, so it is read-only. Assign into a .copy().")
-    base._become(index.setitem(base.reshape(-1), new, index=(shown,)).reshape(seen.shape))
-    view._write_back = partial(_write_through_view, base, base._data, op, settings)
-
-
-def _write_through_attribute(owner: Tensor, name: str, view: Tensor, new: Tensor) -> None:
-    current = getattr(owner, name)
-    if current is None or current._data is not view._data:
-        raise diagnose.stale_view()
-    setattr(owner, name, new)
-    new._node = None  # What is written to .data or .grad is a value, outside any graph.
-
-
-def _is_attribute(tensor: Tensor) -> bool:
-    return getattr(getattr(tensor, "_write_back", None), "func", None) is _write_through_attribute

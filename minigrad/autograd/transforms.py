@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -12,15 +13,15 @@ import numpy as np
 from minigrad.arrays import FLOATS, Array
 from minigrad.autograd import diagnose
 from minigrad.autograd.gradients import gradients
-from minigrad.autograd.graph import Leaf, recording
+from minigrad.autograd.graph import Leaf, ancestry, recording
 from minigrad.autograd.tensor import Tensor, as_tensor, grad_mode, wrap
-from minigrad.errors import DTypeError, GraphError, SettingError, ShapeError, UnsupportedError
-from minigrad.ops.op import Function
+from minigrad.errors import DTypeError, SettingError, ShapeError
+from minigrad.ops.op import Function, holds
 
 Argnums: TypeAlias = int | Sequence[int]
 Derivative: TypeAlias = Callable[[Tensor, list[Tensor], bool], list[Tensor]]
 
-_inside_transform: ContextVar[bool] = ContextVar("inside_transform", default=False)
+inside_transform: ContextVar[bool] = ContextVar("inside_transform", default=False)
 
 
 def value_and_grad(f: Function, argnums: Argnums = 0) -> Function:
@@ -58,9 +59,10 @@ def _transform(f: Function, argnums: Argnums, derivative: Derivative, with_value
         if not positions or not all(-len(args) <= position < len(args) for position in positions):
             raise SettingError(f"argnums is {argnums}, but the call has {len(args)} positional arguments.")
         # Whoever passed Tensors, or is differentiating this call, needs the result to stay in the graph.
-        as_tensors = _inside_transform.get() or any(isinstance(a, Tensor) for a in (*args, *options.values()))
+        as_tensors = inside_transform.get() or any(isinstance(args[i], Tensor) for i in positions)
+        as_tensors |= any(isinstance(a, Tensor) and a._is_recorded() for a in (*args, *options.values()))
         create_graph = as_tensors and recording.get()
-        token = _inside_transform.set(True)
+        token = inside_transform.set(True)
         try:
             with grad_mode(True):
                 variables = {position % len(args): _variable(args[position]) for position in positions}
@@ -69,7 +71,7 @@ def _transform(f: Function, argnums: Argnums, derivative: Derivative, with_value
                 out = _as_output(f(*arguments, **options))
                 results = derivative(out, [variables[i % len(args)] for i in positions], create_graph)
         finally:
-            _inside_transform.reset(token)
+            inside_transform.reset(token)
 
         def finished(t: Tensor) -> Any:
             if as_tensors:
@@ -116,11 +118,14 @@ def _pull_back(out: Tensor, variables: list[Tensor], seed: Array, create_graph: 
 
 
 def _jacobian(out: Tensor, variables: list[Tensor], create_graph: bool) -> list[Tensor]:
-    if 0 < sum(x.size for x in variables) < out.size and out.requires_grad:
-        try:
+    if 0 < sum(x.size for x in variables) < out.size and out._node is not None:
+        if all(node.op.built_in for node in ancestry([out._node]) if node.parents):
             return _jacobian_by_columns(out, variables, create_graph)
-        except (UnsupportedError, GraphError, AttributeError):
-            pass  # Some rule cannot run on Tensors. Rows need only first derivatives.
+        # A user's rule may not run on Tensors, or not be linear in g. Rows need neither.
+        with contextlib.suppress(Exception):
+            columns = _jacobian_by_columns(out, variables, create_graph)
+            if _agrees_with_a_backward_pass(columns, out, variables):
+                return columns
     rows = [_pull_back(out, variables, seed, create_graph) for seed in _unit_arrays(out)]
     return [_assembled([row[i] for row in rows], 0, out, x) for i, x in enumerate(variables)]
 
@@ -134,6 +139,16 @@ def _jacobian_by_columns(out: Tensor, variables: list[Tensor], create_graph: boo
         _assembled([_pull_back(g, [v], seed, create_graph)[0] for seed in _unit_arrays(x)], -1, out, x)
         for g, x in zip(pulled, variables)
     ]
+
+
+def _agrees_with_a_backward_pass(jacobians: list[Tensor], out: Tensor, variables: list[Tensor]) -> bool:
+    v = np.cos(np.arange(out.size)).reshape(out.shape)
+    for found, expected in zip(jacobians, _pull_back(out, variables, v, create_graph=False)):
+        terms = v.reshape(-1, 1) * found._data.reshape(out.size, -1)
+        error = abs(terms.sum(0) - expected._data.reshape(-1))
+        if not holds(error <= np.finfo(found.dtype).eps ** 0.5 * abs(terms).sum(0)):
+            return False
+    return True
 
 
 def _unit_arrays(like: Tensor) -> Any:

@@ -41,25 +41,36 @@ def _paired(prediction: Any, target: Any) -> tuple[Tensor, Tensor]:
     return prediction, target.reshape(shape)
 
 
-def mse_loss(prediction: Any, target: Any, *, reduction: str = "mean") -> Tensor:
+def _weighted(losses: Tensor, weight: Any, reduction: str) -> Tensor:
+    """With weights, the mean divides by their sum."""
+    if weight is None:
+        return _reduced(losses, reduction)
+    losses, weight = _paired(losses, weight)
+    return (losses * weight).sum() / weight.sum() if reduction == "mean" else _reduced(losses * weight, reduction)
+
+
+def mse_loss(prediction: Any, target: Any, *, reduction: str = "mean", weight: Any = None) -> Tensor:
     """(prediction - target)². The mean is over every element, and has no factor of ½."""
     prediction, target = _paired(prediction, target)
-    return _reduced(elementwise.square(prediction - target), reduction)
+    return _weighted(elementwise.square(prediction - target), weight, reduction)
 
 
-def l1_loss(prediction: Any, target: Any, *, reduction: str = "mean") -> Tensor:
+def l1_loss(prediction: Any, target: Any, *, reduction: str = "mean", weight: Any = None) -> Tensor:
     """|prediction - target|."""
     prediction, target = _paired(prediction, target)
-    return _reduced(abs(prediction - target), reduction)
+    return _weighted(abs(prediction - target), weight, reduction)
 
 
-def huber_loss(prediction: Any, target: Any, *, reduction: str = "mean", delta: float = 1.0) -> Tensor:
+def huber_loss(
+    prediction: Any, target: Any, *, reduction: str = "mean", delta: float = 1.0, weight: Any = None
+) -> Tensor:
     """Half the squared error up to `delta`, and a straight line beyond."""
     prediction, target = _paired(prediction, target)
     delta = settings.number("delta", delta, low=1e-300)
     error = prediction - target
     clipped = error.clip(-delta, delta)
-    return _reduced(clipped * (error - 0.5 * clipped), reduction)
+    losses = clipped * (error - 0.5 * clipped)
+    return _reduced(losses if weight is None else losses * _paired(losses, weight)[1], reduction)
 
 
 def _check_probabilities(values: Tensor, what: str, remedy: str) -> None:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from minigrad.arrays import FLOATS, to_array
 from minigrad.autograd import diagnose
-from minigrad.autograd.tensor import Tensor, no_grad
+from minigrad.autograd.tensor import Tensor, as_tensor, no_grad
 from minigrad.errors import DTypeError, MinigradError, StateError
 
 
@@ -45,7 +45,9 @@ class Module:
         if value is None or isinstance(value, Parameter | Buffer) or not isinstance(held, Parameter | Buffer):
             super().__setattr__(name, value)
         elif isinstance(held, Buffer):
-            held.data = value
+            buffer, tensor = Buffer(0), as_tensor(value)
+            buffer._data, buffer._node = tensor._data, tensor.copy()._node
+            super().__setattr__(name, buffer)
         else:
             raise DTypeError(
                 f"{type(self).__name__}.{name} is a Parameter, and a plain value in its place would not be "
@@ -99,6 +101,12 @@ class Module:
     def eval(self) -> Self:
         """Turn dropout and batch statistics off. Gradients are still recorded: see `no_grad`."""
         return self.train(False)
+
+    def apply(self, function: Callable[[Module], object]) -> Self:
+        """Call a function on every module, inner ones first: to set starting weights, say."""
+        for module in reversed(list(self.modules())):
+            function(module)
+        return self
 
     def zero_grad(self) -> None:
         for parameter in self.parameters():
@@ -157,6 +165,17 @@ class Module:
     def __repr__(self) -> str:
         return _outline(self, ())
 
+    def __str__(self) -> str:
+        """A summary: the layers, with how many parameters each has."""
+        parameters = list(self.parameters())
+        if not any(module is not self for module in self.modules()):
+            return repr(self)
+        frozen = sum(parameter.size for parameter in parameters if not parameter.requires_grad)
+        total = f"{sum(parameter.size for parameter in parameters):,} parameters" + f", {frozen:,} frozen" * (
+            frozen > 0
+        )
+        return f"{_outline(self, (), counts=True)}\n{total}"
+
 
 def _is_setting(value: Any) -> bool:
     return isinstance(value, int | float | str) or (type(value) is tuple and all(map(_is_setting, value)))
@@ -185,15 +204,16 @@ def _members(name: str, value: Any, within: tuple[int, ...]) -> Iterator[tuple[s
         yield from _members(f"{name}.{key}" if name else str(key), item, (*within, id(value)))
 
 
-def _outline(module: Module, within: tuple[int, ...]) -> str:
+def _outline(module: Module, within: tuple[int, ...], counts: bool = False) -> str:
     lines, inside = [], None
     for name, member in _members("", module, within):
         if name and isinstance(member, Module) and not (inside and name.startswith(inside)):
             inside = f"{name}."
-            lines.append(f"({name}): {_outline(member, (*within, id(module)))}")
+            lines.append(f"({name}): {_outline(member, (*within, id(module)), counts)}")
     settings = module.extra_repr()
     if not lines:
-        return f"{type(module).__name__}({settings})"
+        size = counts and sum(m.size for _, m in _members("", module, within) if isinstance(m, Parameter))
+        return f"{type(module).__name__}({settings})" + (f"  # {size:,} parameters" if size else "")
     body = "\n".join([settings, *lines] if settings else lines).replace("\n", "\n  ")
     return f"{type(module).__name__}(\n  {body}\n)"
 
@@ -209,6 +229,17 @@ class Sequential(Module):
         for layer in self._layers.values():
             x = layer(x)
         return x
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in vars(self).get("_layers", ()):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return self._layers[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self).get("_layers", ()):
+            self[name] = value
+        else:
+            super().__setattr__(name, value)
 
     def _attributes(self) -> Iterable[tuple[str, Any]]:
         return [*(item for item in super()._attributes() if item[0] != "_layers"), *self._layers.items()]

@@ -84,7 +84,7 @@ def scatter_add(*values: Array, indices: Sequence[Index], shape: Shape) -> Array
     return total
 
 
-scatter_add.defvjp_joint(lambda g, out, *values, indices, shape: [g[index] for index in indices])
+scatter_add.defvjp_joint(lambda g, out, *values, indices, shape: [getitem(g, index=index) for index in indices])
 
 
 @op(broadcasts=True, selects=True)
@@ -105,7 +105,7 @@ def last_writes(written: Array, *, index: Index, shape: Shape) -> Array:
 
 
 def _setitem_value_rule(g: Array, out: Array, x: Array, value: Array, *, index: Index) -> Array:
-    g = g[index]
+    g = getitem(g, index=index)
     if _may_repeat(index):
         g = keep(g, last_writes(plain(g), index=index, shape=x.shape))
     return g.reshape((1,) * (value.ndim - g.ndim) + g.shape)  # NumPy lets a value have spare leading axes.
@@ -121,7 +121,7 @@ def take(a: Array, indices: Array, axis: int | None = None) -> Array:
     positions = _index_part(indices)
     if getattr(positions, "dtype", None) == np.bool_:
         positions = positions.astype(np.intp)
-    return copy(as_array(a)[along(axis, np.ndim(a), positions)])
+    return copy(getitem(as_array(a), index=along(axis, np.ndim(a), positions)))
 
 
 @implements(np.take_along_axis)
@@ -148,11 +148,19 @@ def _diagonal_index(rows: int, columns: int, offset: int) -> Index:
     return steps + max(-offset, 0), steps + max(offset, 0)
 
 
+@op(views=True)
+def last_diagonal(x: Array, *, offset: int) -> Array:
+    return x.diagonal(offset, -2, -1)
+
+
+last_diagonal.defvjp(lambda g, out, x, *, offset: Piece((..., *_diagonal_index(x.shape[-2], x.shape[-1], offset)), g))
+
+
 @implements(np.diagonal)
 def diagonal(a: Array, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
     if (a.ndim, axis1, axis2) != (2, 0, 1):
         a = moveaxis(a, (axis1, axis2), (-2, -1))
-    return a[(..., *_diagonal_index(a.shape[-2], a.shape[-1], offset))]
+    return last_diagonal(a, offset=offset)
 
 
 @implements(np.diag)

@@ -5,6 +5,7 @@ import numpy as np
 from minigrad.arrays import Array
 from minigrad.errors import DataError, ShapeError
 from minigrad.ops.elementwise import cast, keep, nonzero
+from minigrad.ops.index import take
 from minigrad.ops.op import as_array, holds, implements, plain
 
 
@@ -30,7 +31,7 @@ def _interp(
     segment = np.searchsorted(plain(xp), plain(x), side="right")
     slopes = np.concatenate([[0.0], (fp[1:] - fp[:-1]) / nonzero(gaps), [0.0]])
     start = np.maximum(segment - 1, 0)
-    result = np.take(fp, start) + np.take(slopes, segment) * keep(x - np.take(xp, start), ~np.isinf(x))
+    result = take(fp, start) + take(slopes, segment) * keep(x - take(xp, start), ~np.isinf(x))
     if left is not None:
         result = np.where(x < xp[0], left, result)
     return result if right is None else np.where(x > xp[-1], right, result)

@@ -15,6 +15,7 @@ from typing import Any, TypeAlias, TypeVar, overload
 import numpy as np
 
 from minigrad.arrays import Array, read_only, to_array
+from minigrad.errors import UnknownValueError
 
 Function: TypeAlias = Callable[..., Any]
 Settings: TypeAlias = dict[str, Any]
@@ -55,7 +56,10 @@ class Op:
         for arg in args:
             if isinstance(arg, Operand):
                 return arg._apply(self, args, settings)
-        return self.forward(*args, **settings)
+        try:
+            return self.forward(*args, **settings)
+        except Exception as error:
+            return run_whole(error, self.forward, args, settings)
 
     def defvjp(self, *rules: Function | None) -> None:
         """Set one rule per input, in order. `None` says that an input has no gradient."""
@@ -79,7 +83,12 @@ class Op:
 
         @functools.wraps(function)
         def guarded(*args: Any, **settings: Any) -> Any:
-            return _copied(function(*[read_only(as_operand(arg)) for arg in args], **settings))
+            if any(getattr(value, "requires_grad", False) for value in settings.values()):
+                raise TypeError(f"{self.name} takes its inputs by position. A keyword would skip its rule.")
+            try:
+                return _copied(function(*[read_only(as_operand(arg)) for arg in args], **settings))
+            except Exception as error:
+                return run_whole(error, guarded, args, settings)
 
         return guarded
 
@@ -90,7 +99,7 @@ class Op:
 def _copied(result: Any) -> Any:
     if isinstance(result, tuple | list):
         return tuple(map(_copied, result))
-    return np.array(result) if isinstance(result, np.ndarray) else result
+    return result.copy() if isinstance(result, np.ndarray) else result
 
 
 @overload
@@ -133,6 +142,14 @@ def implements(*numpy_functions: Function) -> Callable[[F], F]:
         return function
 
     return register
+
+
+def run_whole(error: Exception, function: Function, args: Sequence[Any], settings: Settings) -> Any:
+    """A function failed. If it only asked a stand-in array for its numbers, the stand-in makes the whole call."""
+    cause = error if isinstance(error, UnknownValueError) else error.__cause__
+    if not isinstance(cause, UnknownValueError) or cause.array is None:
+        raise error
+    return cause.array.call(function, args, settings)
 
 
 def as_operand(value: Any) -> Array:

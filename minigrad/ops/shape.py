@@ -60,7 +60,7 @@ roll.defvjp(lambda g, out, x, *, shift, axis: roll(g, shift=np.negative(shift), 
 @op
 def copy(x: Array) -> Array:
     """The same values as a separate Tensor. They can share memory, as that is never written to."""
-    return x
+    return x.copy() if type(x) is np.ndarray and not x.flags.c_contiguous else x
 
 
 copy.defvjp(lambda g, out, x: g)

@@ -53,5 +53,8 @@ class CosineAnnealingLR(LRScheduler):
         self.T_max, self.eta_min = settings.count("T_max", T_max), settings.number("eta_min", eta_min, low=0)
 
     def get_lr(self) -> float:
-        height = (1 + math.cos(math.pi * self.last_epoch / self.T_max)) / 2
-        return self.eta_min + (self.base_lr - self.eta_min) * height
+        """Relative to the current rate, as in PyTorch, so that it combines with other changes to it."""
+        before, now = ((1 + math.cos(math.pi * t / self.T_max)) / 2 for t in (self.last_epoch - 1, self.last_epoch))
+        if (self.last_epoch - 1) % (2 * self.T_max) == self.T_max:  # Leaving the bottom, where `before` is 0.
+            return self.optimizer.lr + (self.base_lr - self.eta_min) * now
+        return self.eta_min + (self.optimizer.lr - self.eta_min) * now / before

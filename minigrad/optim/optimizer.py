@@ -13,7 +13,7 @@ from minigrad.autograd.graph import Leaf
 from minigrad.autograd.tensor import Tensor
 from minigrad.blocks import in_blocks, is_large
 from minigrad.errors import DTypeError, GraphError, SettingError, ShapeError, StateError, UnsupportedError
-from minigrad.ops.op import Operand, holds
+from minigrad.ops.op import Operand, holds, run_whole
 from minigrad.optim.updates import State
 
 # A dead unit's running means decay into subnormal floats, where arithmetic can be 45 times slower.
@@ -104,10 +104,10 @@ class Optimizer:
         state = {name: read_only(value) for name, value in state.items()}
         try:
             result = self.update(read_only(param), read_only(grad), state, **options)
-        except ValueError as error:
+        except Exception as error:
             if "read-only" in str(error):
                 error.add_note("An update returns new arrays: write `param = param - u`, not `param -= u`.")
-            raise
+            result = run_whole(error, self.update, (param, grad, state), options)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise DTypeError("An update function returns a pair: the new parameter, and its state as a dict.")
         if not isinstance(result[0], np.ndarray | np.generic | Operand) or np.shape(result[0]) != param.shape:

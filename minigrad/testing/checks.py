@@ -9,8 +9,10 @@ from hypothesis import strategies as st
 
 from minigrad import settings
 from minigrad.arrays import Array, read_only, to_array
+from minigrad.autograd.graph import Leaf
 from minigrad.autograd.tensor import Tensor, as_tensor, wrap
-from minigrad.errors import DTypeError, SettingError, ShapeError
+from minigrad.compiler import compile
+from minigrad.errors import CompileError, DTypeError, NonFiniteError, SettingError, ShapeError
 from minigrad.nn.module import Module
 from minigrad.ops.op import Function, Op, positional_names
 from minigrad.randomness import drawing_from
@@ -37,6 +39,7 @@ def check_gradients(
     """
     __tracebackhide__ = True
     if isinstance(function, Module):
+        function = copy.deepcopy(function).astype(np.float64)
         name, (required, optional) = type(function).__name__, positional_names(function.forward) or ([], [])
     else:
         name, (required, optional) = getattr(function, "__name__", "f"), positional_names(function) or ([], [])
@@ -99,7 +102,8 @@ def check_module(module: Module, *inputs: Any, order: int = 1, seed: int = 0, ex
     parameters = {name: p for name, p in twin.named_parameters() if p.requires_grad}
     starts = {name: p._data for name, p in parameters.items()}
     buffers = [(buffer, buffer._data) for _, buffer in twin.named_buffers()]
-    modules = list(twin.modules())
+    modules = [(vars(each), dict(vars(each))) for each in twin.modules()]
+    whole_checks_left = [2]
     required, optional = positional_names(twin.forward) or ([], [])
 
     def case(arguments: Sequence[Any], variation: int) -> Case:
@@ -118,8 +122,8 @@ def check_module(module: Module, *inputs: Any, order: int = 1, seed: int = 0, ex
                 parameter._data, parameter._node = tensor._data, tensor._node
             for buffer, start in buffers:
                 buffer._data, buffer._node = start, None
-            for each in modules:
-                vars(each)["training"] = training
+            for attributes, start in modules:
+                attributes.update(start, training=training)
             return twin(*filled([tensor.copy() for tensor in tensors[: len(moving)]]))
 
         def explain(arrays: Sequence[Array]) -> tuple[list[str], str]:
@@ -128,8 +132,13 @@ def check_module(module: Module, *inputs: Any, order: int = 1, seed: int = 0, ex
             given.append(f"mode:     {'train' if training else 'eval'}" + (", parameters moved" if shift else ""))
             return given, f"check_module(module, {', '.join(shown)}{_options(order, variation)})"
 
+        def also() -> str | None:
+            fault = _whole_module_fault(module, arguments, training) if whole_checks_left[0] > 0 else None
+            whole_checks_left[0] -= fault is None
+            return fault
+
         arrays = {names[i]: arguments[i] for i in moving} | weights
-        return Case(_repeatable(call, variation), arrays, variation, explain, parameters=list(parameters))
+        return Case(_repeatable(call, variation), arrays, variation, explain, parameters=list(parameters), also=also)
 
     if all(map(_is_shape, inputs)):
         shapes = inputs
@@ -137,6 +146,47 @@ def check_module(module: Module, *inputs: Any, order: int = 1, seed: int = 0, ex
     elif any(map(_is_shape, inputs)):
         raise SettingError("Give shapes for all of a module's inputs, or for none: the batch sizes must agree.")
     _search(type(module).__name__, case, inputs, len(required), order, seed, examples)
+
+
+def _whole_module_fault(module: Module, arguments: Sequence[Any], training: bool) -> str | None:
+    """What finite differences on a float64 copy cannot show."""
+    single = copy.deepcopy(module).astype(np.float32).train(training)
+    inputs = [Tensor(x, dtype=np.float32) if _is_float(x) else x for x in arguments]
+    with drawing_from(np.random.default_rng(0)):
+        outs = _flattened(single(*inputs))
+    if any(out.dtype == np.float64 for out in outs) and any(p.dtype == np.float32 for p in module.parameters()):
+        return (
+            "forward pass promotes float32 to float64. Look for a NumPy scalar, such as np.sqrt(n), or a float64 array"
+        )
+    for each in module.modules():
+        for key, value in vars(each).items():
+            if type(value) is Tensor and type(value._node) is Leaf:
+                return f"attribute {key} requires a gradient, but is never trained or saved. Make it an nn.Parameter"
+    return _compiled_fault(module, arguments, training)
+
+
+def _compiled_fault(module: Module, arguments: Sequence[Any], training: bool) -> str | None:
+    def run(compiled: bool) -> list[Array]:
+        twin = copy.deepcopy(module).astype(np.float64).train(training)
+
+        def step(*inputs: Any) -> Any:
+            twin.zero_grad()
+            out = np.concatenate(_flattened(twin(*inputs)), axis=None)
+            if out.requires_grad:
+                out.backward(np.cos(np.arange(out.size)))
+            return out
+
+        function = compile(step, backend="numpy") if compiled else step
+        with drawing_from(np.random.default_rng(0)):
+            outs = [function(*[Tensor(x) if _is_float(x) else x for x in arguments]).numpy() for _ in range(2)]
+        return [*outs, *twin.state_dict().values(), *(p.grad.numpy() for p in twin.parameters() if p.grad is not None)]
+
+    try:
+        eager, compiled = run(compiled=False), run(compiled=True)
+    except (CompileError, NonFiniteError):  # A refusal to compile is safe.
+        return None
+    agree = len(eager) == len(compiled) and all(np.allclose(a, b, 1e-9, 1e-12, True) for a, b in zip(eager, compiled))
+    return None if agree else "results under mg.compile differ from the eager ones"
 
 
 def _search(

@@ -162,7 +162,7 @@ def _op_has_kink(node: Node) -> bool:
 def compare_with_oracle(point: Point, expected: list[Array]) -> set[int]:
     """Compare with a formula for the gradient of the output's sum. Returns the inputs that were confirmed."""
     scale = -1.5  # Not 1, so that a rule that ignores its upstream gradient shows.
-    point = replace(point, upstream=np.full(point.upstream.shape, scale))
+    original, point = point, replace(point, upstream=np.full(point.upstream.shape, scale))
     confirmed = set()
     for position, (found, wanted) in enumerate(zip(point.dense_autograd(), expected)):
         found, known = found / scale, np.isfinite(wanted)
@@ -172,6 +172,11 @@ def compare_with_oracle(point: Point, expected: list[Array]) -> set[int]:
             element = tuple(np.argwhere(wrong)[0].tolist())
             raise Mismatch(point, position, element, float(wanted[element] * scale), float(found[element] * scale))
         confirmed |= {position} if known.any() else set()
+    try:
+        Comparison(point).run()
+    except Mismatch:  # The formula is not the slope, on purpose: a straight-through gradient, say.
+        return confirmed
+    Comparison(original).run()  # A formula for the sum cannot see a rule that mixes up its upstream gradient.
     return confirmed
 
 

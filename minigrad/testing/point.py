@@ -146,4 +146,6 @@ class Point:
             return None
         best = usable[np.argmin(errors[usable])]
         converged = doubts[best] <= 1e-3 * abs(slopes[best]) + 10 * noises[best]
-        return (float(slopes[best]), float(errors[best])) if converged else None
+        # From afar a staircase looks like a ramp. Only the short steps see its jumps.
+        is_rough = (doubts[best:] > 100 * noises[best:] + 0.1 * abs(slopes[best]) + errors[best]).any()
+        return (float(slopes[best]), float(errors[best])) if converged and not is_rough else None

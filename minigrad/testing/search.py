@@ -121,12 +121,15 @@ class Search:
 
         rng = np.random.default_rng(case.seed)
         upstream = np.asarray(np.round(rng.uniform(0.5, 2, value.shape), 2) * rng.choice([-1, 1], value.shape))
-        first = point = Point(case.function, inputs, upstream, case.seed)
+        first = point = Point(case.function, inputs, np.asarray(upstream * [1, 1, 100, 0.01][case.seed % 4]), case.seed)
         if not np.array_equal(point.centre, value):
             return Failure(case, "result changes from call to call", ["Draw random numbers from mg.generator()."])
         expected = case.oracle() if case.oracle else None
         order = 1
         try:
+            if any(node.out.dtype == np.float32 for node in point.nodes()):
+                self.discards["it computed in float32. Use check_module, or convert with .astype(np.float64)"] += 1
+                return None
             for name, g in zip(names, point.autograd() if case.parameters else ()):
                 self.reached[name] = self.reached.get(name, False) or g is not None or name not in case.parameters
             for order in range(1, self.order + 1):
@@ -173,7 +176,7 @@ class Search:
         if unreached := [name for name, reached in self.reached.items() if not reached]:
             return (
                 f"{self.subject}: no gradient reaches {', '.join(unreached)}. Use it in forward, "
-                "remove it, or freeze it with requires_grad = False."
+                "remove it, or freeze it with requires_grad = False. Call layers through self, not through a closure."
             )
         count, (order, name) = min(((n, key) for key, n in self.confirmed.items()), default=(0, (1, "any argument")))
         if count >= max(1, self.tried // 25):

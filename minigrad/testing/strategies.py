@@ -11,7 +11,7 @@ from minigrad.arrays import Array, Shape
 Shapes: TypeAlias = Shape | st.SearchStrategy[Shape]
 
 # Kinds of values. The restricted ones let a function such as log or arcsin be defined on a whole array.
-_KINDS = ("whole", "ordinary", "positive", "unit", "zeros", "wide", "small", "large", "above one", "negative")
+_KINDS = ("whole", "ordinary", "positive", "unit", "zeros", "wide", "small", "large", "huge", "above one", "negative")
 
 
 def shapes(min_dims: int = 0, max_dims: int = 3, max_side: int = 4) -> st.SearchStrategy[Shape]:
@@ -34,7 +34,8 @@ def _values(kind: str, shape: Shape, seed: int, digits: int) -> Array:
         "zeros": np.where(uniform < 0.5, 0, normal),
         "wide": sign * 10 ** (5 * uniform - 3),
         "small": sign * 10 ** (4 * uniform - 7),
-        "large": sign * 10 ** (2.5 * uniform + 0.75),
+        "large": sign * 10 ** (2 * uniform + 0.75),
+        "huge": sign * 10 ** (uniform + 2.75),  # Past where exp overflows.
         "above one": 1.5 + 10 ** (3 * uniform - 1),
         "negative": -(10 ** (3 * uniform - 1.5)),
     }[kind]
@@ -69,7 +70,7 @@ def arrays(draw: st.DrawFn, shape: Shapes | None = None, low: float | None = Non
 @st.composite
 def broadcastable_shapes(draw: st.DrawFn, count: int = 2, full: Shapes | None = None) -> tuple[Shape, ...]:
     """Shapes that broadcast together."""
-    shape = full if isinstance(full, tuple) else draw(shapes() if full is None else full)
+    shape = full if isinstance(full, tuple) else draw(shapes(1) if full is None else full)
     forms = [
         form[start:] for form in itertools.product(*[(1, side) for side in shape]) for start in range(len(shape) + 1)
     ]

@@ -1,0 +1,357 @@
+"""Finding everything that a function can read, as conditions to check before each replay.
+
+The walk follows closures, defaults, globals, container items, and the attributes and methods that the code
+names. What it does not recognise, it refuses.
+"""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import dis
+import enum
+import functools
+import inspect
+import numbers
+import pathlib
+import types
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from minigrad.autograd.tensor import Tensor
+from minigrad.compiler.source import Namespace
+from minigrad.errors import CompileError
+from minigrad.nn.module import Module, _members
+from minigrad.ops.op import Op
+from minigrad.optim import Optimizer
+
+MAX_ARRAY_BYTES = 16 << 20
+MAX_GUARDS = 20_000
+
+_IMMUTABLE = (
+    *(numbers.Number, str, bytes, range, slice, frozenset, enum.Enum, pathlib.PurePath),
+    *(types.NoneType, types.EllipsisType, types.NotImplementedType, np.generic, np.dtype, np.ufunc, np.finfo, np.iinfo),
+    *(type(np.s_), types.UnionType, types.GenericAlias),
+)
+_PURE_MODULES = ("builtins", "math", "cmath", "operator", "_operator", "functools", "_functools", "itertools")
+_PURE_MODULES += ("collections", "typing", "abc", "copy", "contextlib", "types", "argparse")
+_PURE_MODULES += ("numpy", "scipy.special", "scipy.linalg", "minigrad")
+_IMPURE_NAMES = {"print", "input", "open", "eval", "exec", "globals", "__import__", "breakpoint", "id", "manual_seed"}
+_IMPURE_NAMES |= {
+    "load",
+    "loadtxt",
+    "genfromtxt",
+    "fromfile",
+    "memmap",
+    "save",
+    "savez",
+    "savetxt",
+    "datetime64",
+    "fit",
+}
+_REFLECTION = {"getattr", "setattr", "hasattr", "vars", "__dict__", "attrgetter", "methodcaller", "__getattribute__"}
+_NEVER_IN_A_STEP = {"__init__", "__new__", "__post_init__", "__repr__", "__del__", "__getstate__", "__setstate__"}
+_NEVER_IN_A_STEP |= {
+    "__init_subclass__",
+    "__reduce__",
+    "__reduce_ex__",
+    "__annotate__",
+    "__annotate_func__",
+    "__replace__",
+}
+_OPTIMIZER_STATE = {"lr", "steps", "state"}
+
+
+@dataclass
+class Guard:
+    condition: str
+    path: str  # What the user calls the thing.
+    undo: Callable[[], object] | None = None  # Puts it back, if the traced function changed it.
+
+
+class Captured:
+    """What a function can reach: guards for what must stay the same, and the state that is read afresh."""
+
+    def __init__(self, names: Namespace) -> None:
+        self.names = names
+        self.guards: list[Guard] = []
+        self.tensors: dict[int, tuple[Tensor, str]] = {}
+        self.optimizers: list[tuple[Optimizer, str]] = []
+        self.modules: list[Module] = []
+        self._mentioned = {"forward"}
+        self._waiting: list[tuple[str, Callable[[], None]]] = []  # Attributes that no code has named yet.
+        self._visited: dict[int, Any] = {}
+
+    def walk(self, value: Any, path: str) -> None:
+        self._visit(value, path)
+        while ready := [item for item in self._waiting if item[0] in self._mentioned or self._mentioned & _REFLECTION]:
+            self._waiting = [item for item in self._waiting if not any(item is each for each in ready)]
+            for _, follow in ready:
+                follow()
+
+    def require(self, condition: str, path: str, undo: Callable[[], object] | None = None) -> None:
+        self.guards.append(Guard(condition, path, undo))
+        if len(self.guards) > MAX_GUARDS:
+            raise _refusal(
+                path, f"takes the values to check past {MAX_GUARDS:,}", "Keep numbers in an array or a Tensor"
+            )
+
+    def bind(self, expression: str, value: Any, path: str, undo: Callable[[], object] | None = None) -> None:
+        """Guard that an expression keeps its value, and go on to what that value can reach."""
+        name = self.names.name(value)
+        if type(value) in (int, float, str) or isinstance(value, np.number):
+            condition = f"({expression} is {name} or {self.names.name(_same_value)}({expression}, {name}))"
+        elif type(value) is tuple and all(type(item) in (int, float, str) for item in value):
+            condition = f"({expression} is {name} or repr({expression}) == {repr(value)!r})"
+        else:
+            condition = f"{expression} is {name}"
+        self.require(condition, path, undo)
+        self._visit(value, path)
+
+    def _visit(self, value: Any, path: str) -> None:
+        if isinstance(value, _IMMUTABLE) or id(value) in self._visited:
+            return
+        self._visited[id(value)] = value
+        kind = type(value)
+        if isinstance(value, Tensor):
+            self.tensors[id(value)] = value, path
+        elif kind is np.ndarray and not value.dtype.hasobject:
+            self._array(value, path)
+        elif kind in (list, set, dict, OrderedDict, defaultdict) or isinstance(value, tuple):
+            self._container(value, path)
+        elif isinstance(value, types.ModuleType):
+            self._module(value, path)
+        elif isinstance(value, functools.partial):
+            self._visit((value.func, value.args, value.keywords), path)
+        elif isinstance(value, staticmethod | classmethod | types.MethodType):
+            self._visit(value.__func__, path)
+            self._visit(getattr(value, "__self__", None), path)
+        elif isinstance(value, property):
+            self._visit(value.fget, path)
+            self._visit(value.fset, path)
+        elif isinstance(value, types.FunctionType):
+            self._function(value, path)
+        elif isinstance(value, type):
+            self._class(value, path, is_called=True)
+        elif inspect.isroutine(value) or kind is type(np.sum):
+            self._compiled_function(value, path)
+        elif not (isinstance(value, Op) and value.built_in):
+            self._instance(value, path)
+
+    def _array(self, array: Any, path: str) -> None:
+        if array.nbytes > MAX_ARRAY_BYTES:
+            raise _refusal(path, "is too large to compare on each call", "Pass it as an argument, or make it a Tensor")
+        name, before = self.names.name(array), array.copy()
+        same = f"{name}.shape == {array.shape} and {name}.tobytes() == {self.names.name(array.tobytes())}"
+        self.require(
+            f"{same} and {name}.dtype == {self.names.name(array.dtype)}", path, lambda: np.copyto(array, before)
+        )
+
+    def _container(self, container: Any, path: str) -> None:
+        name, is_mapping = self.names.name(container), isinstance(container, dict)
+        if isinstance(container, tuple):
+            self._class(type(container), path)
+            for position, item in enumerate(container):
+                self._visit(item, f"{path}[{position}]")
+            return
+        before = container.copy()
+
+        def undo() -> None:
+            container.clear()
+            (container.extend if type(container) is list else container.update)(before)
+
+        if type(container) is list:
+            self.require(f"len({name}) == {len(container)}", path, undo)
+        else:
+            self.require(f"[*{name}] == {self.names.name(list(container))}", path, undo)
+            self._visit((*container, getattr(container, "default_factory", None)), path)
+        for key, item in container.items() if is_mapping else enumerate(container) if type(container) is list else ():
+            self.bind(f"{name}[{self.names.code(key)}]", item, f"{path}[{key!r}]", undo)
+
+    def _entry(self, holder: dict[str, Any], key: str, path: str) -> None:
+        """One name in a module's or an object's dict, which may be absent."""
+        name = self.names.name(holder)
+        if key in holder:
+            self.bind(f"{name}[{key!r}]", holder[key], path, functools.partial(holder.__setitem__, key, holder[key]))
+        else:
+            self.require(f"{key!r} not in {name}", path, functools.partial(holder.pop, key))
+
+    def _module(self, module: types.ModuleType, path: str) -> None:
+        """Reached only when a module is passed around whole, so any name in the code may be looked up on it."""
+        for key in vars(module).keys() | ({"random"} if module is np else set()):
+            if not key.startswith("__"):
+                self._waiting.append((key, functools.partial(self._attributes_of, module, [key], path)))
+
+    def _attributes_of(self, value: Any, chain: list[str], path: str) -> None:
+        """Follow `np.linalg.solve` or `config.scale` through modules."""
+        while chain and isinstance(value, types.ModuleType):
+            module, key, chain = value, chain[0], chain[1:]
+            value, path = getattr(module, key, None), f"{path}.{key}"
+            if not _is_pure(module.__name__) and not isinstance(value, types.ModuleType):
+                return self._entry(vars(module), key, path)
+        self._visit(value, path)
+
+    def _function(self, function: types.FunctionType, path: str) -> None:
+        name, scope = self.names.name(function), function.__globals__
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
+        if _is_pure(scope.get("__name__")):
+            self._compiled_function(function, path, scope["__name__"])
+            if scope["__name__"].startswith(("minigrad", "contextlib", "functools")):  # These wrap users' functions.
+                for key, cell in cells.items():
+                    with contextlib.suppress(ValueError):
+                        self._visit(cell.cell_contents, key)
+            return
+        self.require(f"{name}.__code__ is {self.names.name(function.__code__)}", path)
+        for attribute in ("__defaults__", "__kwdefaults__", "__dict__"):
+            if getattr(function, attribute):
+                self.bind(f"{name}.{attribute}", getattr(function, attribute), f"{path}.{attribute}")
+        values = {}
+        for key, cell in cells.items():
+            with contextlib.suppress(ValueError):  # The variable has no value yet.
+                values[key] = cell.cell_contents
+        for kind, key, chain in _references(function.__code__, self._mentioned):
+            if kind == "import":
+                if not _is_pure(key) or key.split(".")[0] == "numpy":
+                    raise _refusal(f"`import {key}` in {path}", "hides what it uses", "Import at the top of the file")
+                continue
+            value = scope.get(key, vars(builtins).get(key)) if kind == "global" else values.get(key)
+            is_module = isinstance(value, types.ModuleType)
+            if is_module:
+                self._attributes_of(value, chain, key)
+            place = (id(scope), key) if kind == "global" else (id(cells.get(key)), key)
+            if hash(place) in self._visited:
+                continue
+            self._visited[hash(place)] = place
+            if kind == "global" and is_module:
+                self.require(f"{self.names.name(scope)}[{key!r}] is {self.names.name(value)}", key)
+            elif kind == "global":
+                self._entry(scope, key, key)
+                self._visit(value, key)
+            elif key in values and key != "__class__" and not is_module:
+                undo = functools.partial(setattr, cells[key], "cell_contents", value)
+                self.bind(f"{self.names.name(cells[key])}.cell_contents", value, key, undo)
+
+    def _compiled_function(self, function: Any, path: str, module: str | None = None) -> None:
+        """A function whose code is not walked must come from a library that is known to be pure."""
+        owner = getattr(function, "__self__", None)
+        if owner is not None and not isinstance(owner, types.ModuleType):
+            return self._visit(owner, path)
+        module = module or getattr(function, "__module__", None) or getattr(function, "__objclass__", type).__module__
+        if not _is_pure(module) or function.__name__ in _IMPURE_NAMES:
+            raise _impure(path, module)
+
+    def _class(self, kind: type, path: str, is_called: bool = False) -> None:
+        for base in kind.__mro__:
+            if _is_pure(base.__module__) and not (is_called and base.__name__ in _IMPURE_NAMES):
+                continue
+            if not base.__flags__ & (1 << 9) or "__module__" not in vars(base) or base.__module__.startswith("numpy"):
+                raise _impure(path, base.__module__)
+            if hash((id(base), is_called)) in self._visited:
+                continue
+            self._visited[hash((id(base), is_called))] = base
+            name = self.names.name(vars(base))
+            self.require(f"len({name}) == {len(vars(base))}", base.__name__)
+            for key, value in vars(base).items():
+                undo = functools.partial(setattr, base, key, value)
+                follow = functools.partial(self.bind, f"{name}[{key!r}]", value, f"{base.__name__}.{key}", undo)
+                is_special = key.startswith("__") and inspect.isfunction(value)
+                if is_special and (key not in _NEVER_IN_A_STEP or (is_called and key in ("__init__", "__post_init__"))):
+                    follow()
+                elif not key.startswith(("__", "_abc")) and not inspect.ismemberdescriptor(value):
+                    self._waiting.append((key, follow))
+
+    def _instance(self, instance: Any, path: str) -> None:
+        kind = type(instance)
+        slots = [key for base in kind.__mro__ for key, value in vars(base).items() if inspect.ismemberdescriptor(value)]
+        foreign = [
+            base
+            for base in kind.__mro__[:-1]
+            if not base.__module__.startswith("minigrad") and _is_pure(base.__module__)
+        ]
+        is_plain = all(
+            base.__name__ in ("SimpleNamespace", "Namespace", "_AttributeHolder", "ABC", "Generic") for base in foreign
+        )
+        if not is_plain or hasattr(kind, "iloc") or not (hasattr(instance, "__dict__") or slots):
+            if kind.__module__.startswith("numpy.random"):
+                raise _impure(path, kind.__module__)
+            raise _refusal(path, f"is a {kind.__name__}, whose changes cannot be seen", "Pass its data as an argument")
+        self._class(kind, path)
+        name, attributes = self.names.name(instance), getattr(instance, "__dict__", {})
+        skipped: set[str] = set()
+        if isinstance(instance, Module):
+            self.modules.append(instance)
+            attributes.setdefault("training", instance.training)
+            skipped = {"training"}
+        elif isinstance(instance, Optimizer):
+            self.optimizers.append((instance, path))
+            skipped = _OPTIMIZER_STATE | {"_setting_names"}
+        elif isinstance(instance, Op):
+            skipped = set(attributes) - {"forward", "rules", "joint_rule"}
+        elif hasattr(kind, "_guarded_attributes"):
+            skipped = set(attributes) - kind._guarded_attributes
+
+        keys = set(attributes)
+
+        def drop_new_attributes() -> None:
+            for key in set(attributes) - keys:
+                del attributes[key]
+
+        self.require(
+            f"len({self.names.name(attributes)}) == {len(attributes)}", f"{path}'s attributes", drop_new_attributes
+        )
+        # Our own code is not walked, so everything that it might read counts as named.
+        is_ours = any(base.__module__.startswith("minigrad") and base is not Module for base in kind.__mro__)
+        for key, value in attributes.items():
+            follow = functools.partial(self._entry, attributes, key, f"{path}.{key}")
+            if key in skipped:
+                continue
+            if is_ours or (isinstance(instance, Module) and next(_members(key, value, ()), None)):
+                follow()
+            else:
+                self._waiting.append((key, follow))
+        for key in (key for key in slots if key != "__dict__" and hasattr(instance, key)):
+            undo = functools.partial(object.__setattr__, instance, key, getattr(instance, key))
+            self.bind(f"{name}.{key}", getattr(instance, key), f"{path}.{key}", undo)
+
+
+def _references(code: types.CodeType, mentioned: set[str]) -> Iterator[tuple[str, str, list[str]]]:
+    """(kind, name, the attributes looked up on it) for each global, free variable and import in some code."""
+    mentioned.update(code.co_names)
+    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    for position, instruction in enumerate(instructions):
+        kind = {"GLOBAL": "global", "DEREF": "free"}.get(instruction.opname.rpartition("_")[2])
+        if instruction.opname == "IMPORT_NAME":
+            yield "import", instruction.argval, []
+        elif kind:
+            chain = []
+            while instructions[position + len(chain) + 1].opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
+                chain.append(instructions[position + len(chain) + 1].argval)
+            yield kind, instruction.argval, chain
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _references(constant, mentioned)
+
+
+def _same_value(a: Any, b: Any) -> bool:
+    return type(a) is type(b) and repr(a) == repr(b)
+
+
+def _is_pure(module: str | None) -> bool:
+    dotted = f"{module}."
+    return dotted.startswith(tuple(f"{name}." for name in _PURE_MODULES)) and not dotted.startswith("numpy.random.")
+
+
+def _impure(path: str, module: str | None) -> CompileError:
+    if "random" in str(module) or "random" in path:
+        return _refusal(path, "draws random numbers that a program would freeze", "Call mg.generator() in the function")
+    return _refusal(
+        path, "may have effects, or results that a program would freeze", "Call it outside, and pass the result in"
+    )
+
+
+def _refusal(path: str, problem: str, rewrite: str) -> CompileError:
+    return CompileError(f"Cannot compile this function: {path} {problem}. {rewrite}.")

@@ -1,0 +1,212 @@
+"""Rewriting instructions as the few things that a kernel can do. Whatever does not fit stays a NumPy call."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from minigrad.arrays import FLOATS, Array, Shape
+from minigrad.compiler import kernels, tracer
+from minigrad.compiler.program import Instruction, Variable, check, leaves
+from minigrad.compiler.source import loop_dtypes, ufunc_of
+from minigrad.ops.elementwise import keep
+
+# Past this many multiplications BLAS may start threads, and those should be NumPy's rather than SciPy's.
+_SMALL_PRODUCT = 1 << 18
+_BOOL = np.dtype(bool)
+_IDENTITIES = {np.add: 0, np.multiply: 1, np.maximum: -np.inf, np.minimum: np.inf, np.logical_and: True}
+
+
+@dataclass(eq=False)
+class Map:
+    """An elementwise step: a ufunc, np.where, or None for a copy. Each operand is first cast to its dtype."""
+
+    out: Variable
+    function: Any
+    operands: list[Any]  # Variables and NumPy scalars.
+    dtypes: list[np.dtype[Any]]
+
+
+@dataclass(eq=False)
+class Reduce:
+    out: Variable
+    function: np.ufunc
+    operands: list[Any]
+    axes: Shape
+    initial: Any
+
+
+@dataclass(eq=False)
+class Product:
+    out: Variable
+    operands: list[Any]
+
+
+@dataclass(eq=False)
+class Check:
+    operands: list[Any]
+    out = None
+
+
+@dataclass(eq=False)
+class Call:
+    instruction: Instruction
+    out: Variable
+    operands: list[Any]
+
+
+@dataclass
+class Alias:
+    """A view. Kernels read it straight from its root's memory, with other strides."""
+
+    root: Variable
+    instruction: Instruction
+
+
+class Lowering:
+    def __init__(self, instructions: list[Instruction]) -> None:
+        self.steps: list[Map | Reduce | Product | Check | Call] = []
+        self.aliases: dict[Variable, Alias] = {}
+        self.constants: dict[Variable, Array] = {}
+        self._models: dict[Variable, Array] = {}
+        for instruction in instructions:
+            count = len(self.steps)
+            if not self._lowered(instruction):
+                self.steps[count:] = [Call(instruction, instruction.out, instruction.variables)]
+
+    def root(self, variable: Variable) -> Variable:
+        return self.aliases[variable].root if variable in self.aliases else variable
+
+    def model(self, variable: Variable) -> Array:
+        """An array that is laid out as the variable will be. NumPy then does all the arithmetic on strides."""
+        if variable not in self._models:
+            self._models[variable] = variable.laid_out(np.empty(variable.size, variable.dtype))
+        return self._models[variable]
+
+    def copy(self, source: Variable) -> Variable:
+        """The same values in fresh memory, in C order."""
+        out = self._like(np.empty(source.shape, source.dtype))
+        self.steps.append(Map(out, None, [source], [source.dtype]))
+        return out
+
+    def _like(self, example: Array) -> Variable:
+        variable = Variable(f"copy_{len(self._models)}_", example)
+        self._models[variable] = example
+        return variable
+
+    def _lowered(self, instruction: Instruction) -> bool:
+        function, args, out, variables = instruction.function, instruction.args, instruction.out, instruction.variables
+        arrays = [out, *variables, *leaves(args, np.ndarray | np.generic)]
+        if function is check:
+            if args[0].weak or not _is_native(args[0]):
+                return False
+            every = self._like(np.empty((), bool))
+            self.steps += [
+                Reduce(every, np.logical_and, [args[0]], tuple(range(len(args[0].shape))), True),
+                Check([every]),
+            ]
+            return True
+        if out.weak or not all(map(_is_native, arrays)):
+            return False
+        if function in tracer.VIEWS:
+            return self._view(instruction)
+        if function in (operator.matmul, np.matmul) and not instruction.options:
+            return self._product(out, *args)
+        if getattr(function, "__self__", None) in _IDENTITIES and function.__name__ == "reduce":
+            return self._reduce(out, function.__self__, *args, **instruction.options)  # type: ignore[attr-defined]
+        if function is tracer.astype:
+            return (args[0].dtype.kind != "f" or out.dtype.kind in "fb") and self._map(out, None, args[:1], [out.dtype])
+        if function is keep.forward or (function is np.where and len(args) == 3):
+            operands = args if function is np.where else (args[1], args[0], 0)
+            return self._map(out, np.where, operands, [_BOOL, out.dtype, out.dtype])
+        ufunc = ufunc_of(instruction)
+        if ufunc is None:
+            return False
+        dtypes = loop_dtypes(ufunc, args)
+        return kernels.is_worth_a_loop(ufunc, dtypes, out.size) and self._map(out, ufunc, args, list(dtypes[:-1]))
+
+    def _map(self, out: Variable, function: Any, args: Any, dtypes: list[np.dtype[Any]]) -> bool:
+        operands = []
+        for arg, dtype in zip(args, dtypes):
+            if type(arg) is Variable:
+                operands.append(arg)
+            elif type(arg) is np.ndarray and not (arg == arg.flat[0]).all():
+                operands.append(self._variable(arg))
+            elif type(arg) in (list, tuple) or (type(arg) is int and np.array(arg).astype(dtype) != arg):
+                return False
+            else:
+                operands.append(np.asarray(arg).flat[0].astype(dtype))
+        self.steps.append(Map(out, function, operands, dtypes))
+        return True
+
+    def _variable(self, value: Any) -> Variable:
+        if type(value) is Variable:
+            return value
+        variable = self._like(np.empty(np.shape(value), np.asarray(value).dtype))
+        self.constants[variable] = value
+        return variable
+
+    def _view(self, instruction: Instruction) -> bool:
+        source, *rest = instruction.args
+        function = instruction.function
+        if type(source) is not Variable or not source.is_array or len(instruction.variables) > 1:
+            return False
+        if function is operator.getitem:
+            index = rest[0] if type(rest[0]) is tuple else (rest[0],)
+            if not all(part is None or part is ... or type(part) in (int, slice) for part in index):
+                return False
+            rest = [index if ... in index else (*index, ...)]  # A 0-d view, not a scalar.
+        view = function(self.model(source), *rest, **instruction.options)
+        if not np.may_share_memory(view, self.model(source)):
+            source = self.copy(source)
+            view = function(self.model(source), *rest, **instruction.options)
+        if type(view) is not np.ndarray:
+            return False
+        self._alias(
+            instruction.out,
+            source,
+            view,
+            Instruction(function, (source, *instruction.args[1:]), instruction.options, instruction.out),
+        )
+        return True
+
+    def _alias(self, out: Variable, source: Variable, view: Array, instruction: Instruction) -> None:
+        self._models[out], self.aliases[out] = view, Alias(self.root(source), instruction)
+
+    def _reduce(
+        self, out: Variable, ufunc: np.ufunc, x: Any, axis: Any = 0, dtype: Any = None, *rest: Any, **options: Any
+    ) -> bool:
+        is_exact = out.dtype in FLOATS or ufunc is np.add
+        if rest or options.keys() - {"keepdims", "initial"} or leaves(options, Variable) or not is_exact:
+            return False
+        if type(x) is not Variable or not x.shape or out.dtype == bool or leaves(axis, Variable):
+            return False
+        axes = normalize_axis_tuple(range(len(x.shape)) if axis is None else axis, len(x.shape))
+        self.steps.append(Reduce(out, ufunc, [x], axes, options.get("initial", _IDENTITIES[ufunc])))
+        return True
+
+    def _product(self, out: Variable, a: Any, b: Any) -> bool:
+        if not all(hasattr(x, "dtype") and x.dtype == out.dtype and len(x.shape) in (1, 2) for x in (a, b)):
+            return False
+        inner = a.shape[-1]
+        if inner == 1 and len(out.shape) == 2:  # An outer product is elementwise, and so can be fused.
+            return self._map(out, np.multiply, (a, b), [out.dtype] * 2)
+        if out.dtype not in FLOATS or out.size * inner > _SMALL_PRODUCT:
+            return False
+        factors = [self._variable(a), self._variable(b)]
+        out.order = tuple(range(len(out.shape)))
+        self.steps.append(Product(out, [x if self._suits_blas(x) else self.copy(x) for x in factors]))
+        return True
+
+    def _suits_blas(self, variable: Variable) -> bool:
+        flags = self.model(variable).flags
+        return bool(flags.c_contiguous or flags.f_contiguous)
+
+
+def _is_native(x: Any) -> bool:
+    is_numeric = type(x) is not Variable or x.is_array or x.weak
+    return bool(is_numeric and x.size and x.dtype.isnative and (x.dtype.kind in "biu" or x.dtype in FLOATS))

@@ -1,0 +1,94 @@
+"""A traced program: a list of NumPy calls on variables of known shape and dtype."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from minigrad.ops.op import Function, Settings
+from minigrad.randomness import generator
+
+
+class Variable:
+    """An input or a result. A Python number is `weak`: it adopts the dtype of the array that it meets."""
+
+    def __init__(self, name: str, example: Any) -> None:
+        self.name = name
+        self.kind = type(example)
+        self.weak = self.kind in (bool, int, float)
+        self.is_array = isinstance(example, np.ndarray | np.generic)
+        array = np.asarray(example if self.weak or self.is_array else 0.0)
+        self.shape, self.dtype, self.size = array.shape, array.dtype, array.size
+        # The axes from slowest to fastest in memory, as NumPy laid the example out.
+        self.order = tuple(sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]) or -math.inf))
+        if array.flags.c_contiguous:
+            self.order = tuple(range(array.ndim))
+
+    def laid_out(self, flat: Any) -> Any:
+        """Flat memory as an array of this shape and order."""
+        return flat.reshape([self.shape[axis] for axis in self.order]).transpose(np.argsort(self.order))
+
+
+@dataclass(eq=False)
+class Instruction:
+    function: Function
+    args: tuple[Any, ...]
+    options: Settings
+    out: Variable
+    is_view: bool = False  # The result shares memory with an argument.
+    shape_may_vary: bool = False  # Nothing says that values do not decide the result's shape.
+
+    @property
+    def variables(self) -> list[Variable]:
+        return leaves((self.args, self.options), Variable)
+
+    @property
+    def has_effect(self) -> bool:
+        return self.function in (check, draw)
+
+
+class CheckFailed(BaseException):
+    """These values take a path that the program does not have. The call then runs eagerly instead."""
+
+
+def check(condition: Any) -> bool:
+    if not (condition is True or condition is np.True_ or np.count_nonzero(condition) == np.size(condition)):
+        raise CheckFailed
+    return True
+
+
+def draw(method: str, *args: Any, **options: Any) -> Any:
+    return getattr(generator(), method)(*args, **options)
+
+
+def without_dead_work(instructions: list[Instruction], results: Iterable[Variable]) -> list[Instruction]:
+    """Constants are folded and repeats are merged while tracing. This drops what nothing reads."""
+    needed, kept = set(results), []
+    for instruction in reversed(instructions):
+        if instruction.has_effect or instruction.shape_may_vary or instruction.out in needed:
+            needed.update(instruction.variables)
+            kept.append(instruction)
+    return kept[::-1]
+
+
+def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
+    """The same tuples, lists, dicts and slices, with `function` applied to everything else in them."""
+    kind = type(tree)
+    if kind is dict:
+        return {key: mapped(function, item) for key, item in tree.items()}
+    if kind is slice:
+        return slice(*mapped(function, (tree.start, tree.stop, tree.step)))
+    if kind in (tuple, list) or hasattr(kind, "_fields"):
+        items = [mapped(function, item) for item in tree]
+        return kind._make(items) if hasattr(kind, "_fields") else kind(items)
+    return function(tree)
+
+
+def leaves(tree: Any, kind: Any = object) -> list[Any]:
+    found: list[Any] = []
+    mapped(found.append, tree)
+    return [leaf for leaf in found if isinstance(leaf, kind)]

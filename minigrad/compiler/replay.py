@@ -1,0 +1,136 @@
+"""A recording as one generated function: check the guards, load, compute, and only then write."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from minigrad.arrays import Array
+from minigrad.autograd.graph import Leaf, Node
+from minigrad.autograd.tensor import Tensor, wrap
+from minigrad.compiler.program import Variable, draw, mapped
+from minigrad.compiler.recording import Recording, ReturnedTensor
+from minigrad.compiler.source import Code, Namespace, NumPySource, fits, is_true
+from minigrad.errors import CompileError
+from minigrad.ops.op import op
+
+MISS: Any = object()  # A guard failed: this program is not for this call.
+EAGER: Any = object()  # A check on the values failed.
+
+
+@dataclass
+class Body:
+    """The computing part of a replay. It leaves each variable that is written or returned under its name."""
+
+    lines: list[str]
+    borrowed: set[Variable]  # Those whose memory someone else may go on to write to.
+    self_checked: frozenset[Variable] = frozenset()  # Inputs whose shapes `lines` checks.
+
+
+class Replay:
+    def __init__(self, recording: Recording, kernels: bool, calls_until_kernels: int) -> None:
+        self.recording, self.inputs, self.names = recording, recording.inputs, recording.inputs.names
+        self.calls_until_kernels = calls_until_kernels
+        self.conditions = self.inputs.conditions + [(each.condition, each.path) for each in self.inputs.captured.guards]
+        self._build(kernels)
+
+    def count_call(self) -> None:
+        self.calls_until_kernels -= 1
+        if not self.calls_until_kernels:
+            self._build(kernels=True)
+
+    def _build(self, kernels: bool) -> None:
+        recording, names = self.recording, self.names
+        if kernels:
+            from minigrad.compiler.schedule import kernel_body
+
+            body = Body(*kernel_body(recording))
+        else:
+            body = self._numpy_body()
+        shapes = [fits(v.name, v, names) for v in self.inputs.loads if v not in body.self_checked]
+        draws = any(instruction.function is draw for instruction in recording.instructions)
+        lines = [
+            "try:",
+            f"    if not ({' and '.join(condition for condition, _ in self.conditions)}): return MISS",
+            *(f"    {variable.name} = {load.expression}" for variable, load in self.inputs.loads.items()),
+            f"    if not ({' and '.join(shapes) or True}): return MISS",
+            "except Exception: return MISS",
+            *["stream = generator().bit_generator.state"] * draws,
+            "try:",
+            *(f"    {line}" for line in body.lines or ["pass"]),
+            "except (CheckFailed, Exception):",
+            *["    generator().bit_generator.state = stream"] * draws,
+            "    return EAGER",
+            *self._ending(names, body.borrowed, readable=False),
+        ]
+        names.update(MISS=MISS, EAGER=EAGER)
+        exec("\n    ".join(["def run(args, kwargs):", *lines]), names)
+        self.run = names.pop("run")
+
+    def _numpy_body(self) -> Body:
+        recording = self.recording
+        borrowed = {variable for variable, load in self.inputs.loads.items() if load.is_argument}
+        for instruction in recording.instructions:
+            if instruction.is_view and not borrowed.isdisjoint(instruction.variables):
+                borrowed.add(instruction.out)
+        needed = recording.state_variables() + recording.result_variables()
+        return Body(NumPySource(self.names, tuned=True).body(recording.instructions, needed), borrowed)
+
+    def _ending(self, names: Namespace, borrowed: set[Variable], readable: bool) -> list[str]:
+        def owned(value: Any) -> Any:
+            return Code(f"{value.name}.copy()") if type(value) is Variable and value in borrowed else value
+
+        def returned(value: Any) -> Any:
+            if type(value) is not ReturnedTensor:
+                is_array = (value.kind if type(value) is Variable else type(value)) is np.ndarray
+                return Code(f"{names.code(value)}.copy()") if is_array and not readable else value
+            if readable or value.expression:
+                return value.value if readable else Code(value.expression)
+            maker = _with_unusable_graph if value.has_graph else wrap
+            return Code(f"{names.function(maker)}({names.code(owned(value.value))})")
+
+        writes = [
+            f"{slot.path if readable else slot.expression} = {names.code(mapped(owned, value))}"
+            for slot, value in self.recording.writes
+            if not (readable and slot.expression.endswith((".applied", ".stale")))
+        ]
+        return [*writes, f"return {names.code(mapped(returned, self.recording.result))}"]
+
+    def listing(self) -> str:
+        recording, names = self.recording, Namespace()
+        needed = recording.state_variables() + recording.result_variables()
+        body = NumPySource(names, tuned=False).body(recording.instructions, needed) + self._ending(names, set(), True)
+        loads = [f"{v.name} = {load.path}  # {_type_of(v)}" for v, load in self.inputs.loads.items()]
+        arrays = [(name, value) for name, value in names.items() if type(value) is np.ndarray]
+        constants = [f"# {name} is a constant, {_type_of(Variable(name, value))}" for name, value in arrays]
+        return "\n".join([*loads, *constants, "", *body])
+
+    def culprit(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+        """What differs between this call and the traced one."""
+        scope = {**self.names, "args": args, "kwargs": kwargs}
+        loads = self.inputs.loads.items()
+        shapes = [(fits(load.expression, v, self.names), f"the shape or dtype of {load.path}") for v, load in loads]
+        return next((path for test, path in self.conditions + shapes if not is_true(test, scope)), "its state")
+
+
+def _type_of(variable: Variable) -> str:
+    return variable.kind.__name__ if variable.weak else f"{variable.dtype}{list(variable.shape)}"
+
+
+@op
+def compiled_result(x: Array) -> Array:
+    return x
+
+
+def _no_way_back(g: Array, out: Array, x: Array) -> Array:
+    raise CompileError("A compiled function keeps no graph. Compile the whole step, with backward() inside it.")
+
+
+compiled_result.defvjp(_no_way_back)
+
+
+def _with_unusable_graph(value: Array) -> Tensor:
+    """Eagerly this result would have a graph. Going back through it must fail, not give too small a gradient."""
+    return wrap(value, Node(compiled_result, [Leaf()], [value], {}, value))

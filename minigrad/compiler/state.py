@@ -1,0 +1,170 @@
+"""What a program reads afresh on every call and writes back at its end: arguments, Tensors and optimizer state.
+
+Each piece lives in a slot, named by a Python expression such as `weight._data`.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minigrad.arrays import to_array
+from minigrad.autograd.graph import Leaf
+from minigrad.autograd.tensor import Tensor
+from minigrad.compiler.guards import Captured
+from minigrad.compiler.program import Variable, leaves
+from minigrad.compiler.tracer import Table, Trace, Tracer
+from minigrad.errors import CompileError
+
+UNSET: Any = object()
+
+
+@dataclass
+class Slot:
+    expression: str
+    path: str
+    is_gradient: bool = False
+
+    def get(self, scope: dict[str, Any]) -> Any:
+        try:
+            return eval(_parsed(self.expression), scope)
+        except AttributeError:
+            return UNSET
+
+    def set(self, scope: dict[str, Any], value: Any) -> None:
+        if value is not UNSET:
+            exec(f"{self.expression} = value", scope, {"value": value})
+        elif self.get(scope) is not UNSET:
+            exec(f"del {self.expression}", scope)
+
+
+class Load(NamedTuple):
+    expression: str
+    path: str
+    is_argument: bool  # A bare array, which the caller may go on to change.
+
+
+class Inputs:
+    """Puts Tracers in place of the arguments and the state, and notes how to fetch each on a later call."""
+
+    def __init__(self, captured: Captured, trace: Trace) -> None:
+        self.captured, self.names, self.trace = captured, captured.names, trace
+        self.slots: list[Slot] = []
+        self.loads: dict[Variable, Load] = {}
+        self.conditions: list[tuple[str, str]] = []  # With the path of what each is about.
+        self.tensors: dict[int, tuple[Tensor, str]] = {}  # With an expression for each.
+        self._counters: dict[int, tuple[Tracer, str]] = {}
+        self._arguments: list[tuple[Tensor, str]] = []
+
+    def argument(self, value: Any, expression: str, path: str) -> Any:
+        """What the traced function gets in place of one argument."""
+        kind, names = type(value), self.names
+        if isinstance(value, Tensor):
+            self._arguments.append((value, expression))
+            self.conditions.append((f"type({expression}) is {names.name(kind, kind.__name__)}", path))
+            return value
+        if isinstance(value, np.ndarray | np.generic) and kind in (np.ndarray, np.memmap, value.dtype.type):
+            if kind is np.memmap or not value.dtype.isnative:
+                return self._converted(value, expression, path)
+            return self._tracer(value, expression, path, is_argument=True)
+        if hasattr(kind, "iloc") or (
+            kind is list and value and all(type(v) in (int, float, bool) for v in leaves(value))
+        ):
+            return Table(self._converted(value, expression, path))
+        if kind in (tuple, list, dict) or hasattr(kind, "_fields"):
+            keys = list(value) if kind is dict else range(len(value))
+            same = f"[*{expression}] == {names.code(keys)}" if kind is dict else f"len({expression}) == {len(value)}"
+            self.conditions.append((f"type({expression}) is {names.name(kind, kind.__name__)} and {same}", path))
+            items = [self.argument(value[key], f"{expression}[{names.code(key)}]", f"{path}[{key!r}]") for key in keys]
+            return dict(zip(keys, items)) if kind is dict else getattr(kind, "_make", kind)(items)
+        self.captured.bind(expression, value, path)
+        self.captured.walk(value, path)
+        return value
+
+    def _converted(self, value: Any, expression: str, path: str) -> Tracer:
+        self.conditions.append((f"type({expression}) is {self.names.name(type(value))}", path))
+        return self._tracer(to_array(value), f"{self.names.name(to_array, 'to_array')}({expression})", path)
+
+    def _tracer(self, value: Any, expression: str, path: str, is_argument: bool = False) -> Tracer:
+        if type(value) is int and value in self._counters:  # Step counts usually agree, and so share their work.
+            tracer, first = self._counters[value]
+            self.conditions.append((f"{expression} == {first}", path))
+            return tracer
+        variable = self.trace.variable(value, (re.findall(r"[A-Za-z]\w*", path) or ["x"])[-1] + "_")
+        self.loads[variable] = Load(expression, path, is_argument)
+        tracer = Tracer(self.trace, variable, value, is_shared=True)
+        if type(value) is int:
+            self._counters[value] = tracer, expression
+        return tracer
+
+    def find_slots(self) -> None:
+        """Call this once the arguments and everything captured are known."""
+        names, captured = self.names, self.captured
+        known = {key: (tensor, names.name(tensor, "t"), path) for key, (tensor, path) in captured.tensors.items()}
+        for tensor, expression, path in known.values():
+            if tensor._node is not None and type(tensor._node) is not Leaf:
+                raise CompileError(f"Cannot compile this function: {path} has a graph from outside it. Use .detach().")
+            self.conditions.append((f"{expression}._node is {names.name(tensor._node)}", f"{path}.requires_grad"))
+        for tensor, expression in self._arguments:
+            if id(tensor) in known:
+                self.conditions.append((f"{expression} is {known[id(tensor)][1]}", expression))
+                continue
+            others = [f"{expression} is not {each}" for _, each, _ in list(known.values())[len(captured.tensors) :]]
+            others.append(f"id({expression}) not in {names.name(frozenset(captured.tensors))}")
+            others.append(f"type({expression}._node) is {names.name(type(tensor._node))}")
+            self.conditions.append((" and ".join(others), expression))
+            known[id(tensor)] = tensor, expression, "argument"
+
+        for key, (tensor, expression, path) in known.items():
+            self.tensors[key] = tensor, expression
+            self.slots.append(Slot(f"{expression}._data", path))
+            leaf = names.name(tensor._node, "n") if key in captured.tensors else f"{expression}._node"
+            for field in ("grad", "applied", "stale") if type(tensor._node) is Leaf else ():
+                self.slots.append(Slot(f"{leaf}.{field}", f"{path}.{field}", is_gradient=True))
+        for optimizer, path in captured.optimizers:
+            values = names.name(vars(optimizer))
+            self.slots += [Slot(f"{values}[{key!r}]", f"{path}.{key}") for key in ("lr", "steps")]
+            self.conditions.append((f"{values}['state'] is {names.name(optimizer.state)}", f"{path}.state"))
+            self.slots += [
+                Slot(f"{names.name(optimizer.state)}[{i}]", f"{path}.state[{i}]") for i in range(len(optimizer.state))
+            ]
+        self.slots += [
+            Slot(f"{names.name(vars(module))}['training']", "the training mode") for module in captured.modules
+        ]
+
+    def stand_in(self, value: Any, expression: str, path: str) -> Any:
+        """What a slot holds while tracing. Arrays and numbers are traced; the structure around them is guarded."""
+        if isinstance(value, np.ndarray | np.generic) or type(value) in (int, float):
+            return self._tracer(value, expression, path)
+        if type(value) in (dict, tuple, list):
+            keys = list(value) if type(value) is dict else range(len(value))
+            self.conditions.append((f"len({expression}) == {len(value)}", path))  # A missing key fails the load.
+            items = [self.stand_in(value[key], f"{expression}[{key!r}]", f"{path}[{key!r}]") for key in keys]
+            return dict(zip(keys, items)) if type(value) is dict else type(value)(items)
+        if value is not None and type(value) not in (bool, str):
+            raise CompileError(f"Cannot compile this function: {path} is a {type(value).__name__}. Keep arrays there.")
+        self.conditions.append((f"{expression} {'==' if type(value) is str else 'is'} {value!r}", path))
+        return value
+
+    @contextmanager
+    def restored_on_error(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
+        """A step that raises leaves the state as it was."""
+        scope = {**self.names, "args": args, "kwargs": kwargs}
+        saved = [slot.get(scope) for slot in self.slots]
+        try:
+            yield
+        except BaseException:
+            for slot, value in zip(self.slots, saved):
+                slot.set(scope, value)
+            raise
+
+
+@functools.lru_cache(maxsize=4096)
+def _parsed(expression: str) -> Any:
+    return compile(expression, "<slot>", "eval")

@@ -1,0 +1,356 @@
+"""Tracer: a stand-in for an array that writes down each NumPy call made on it.
+
+It carries this call's real value along, so NumPy itself works out every shape and dtype.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Hashable, Iterator, Sequence
+from functools import partial, partialmethod
+from typing import Any, NoReturn
+
+import numpy as np
+
+from minigrad.arrays import Array, read_only
+from minigrad.autograd.tensor import Tensor
+from minigrad.compiler.program import Instruction, Variable, check, draw, leaves, mapped
+from minigrad.errors import CompileError, UnknownValueError
+from minigrad.ops.index import masked
+from minigrad.ops.op import Function, Op, Operand, Settings, run_whole
+from minigrad.randomness import drawing_from, generator
+
+# Python's operators, with the symbol and the ufunc of each.
+OPERATORS: dict[Any, tuple[str, np.ufunc]] = {
+    operator.add: ("+", np.add),
+    operator.sub: ("-", np.subtract),
+    operator.mul: ("*", np.multiply),
+    operator.truediv: ("/", np.divide),
+    operator.floordiv: ("//", np.floor_divide),
+    operator.mod: ("%", np.remainder),
+    operator.pow: ("**", np.power),
+    operator.matmul: ("@", np.matmul),
+    operator.and_: ("&", np.bitwise_and),
+    operator.or_: ("|", np.bitwise_or),
+    operator.xor: ("^", np.bitwise_xor),
+    operator.lt: ("<", np.less),
+    operator.le: ("<=", np.less_equal),
+    operator.gt: (">", np.greater),
+    operator.ge: (">=", np.greater_equal),
+    operator.eq: ("==", np.equal),
+    operator.ne: ("!=", np.not_equal),
+    operator.neg: ("-", np.negative),
+    operator.pos: ("+", np.positive),
+    operator.invert: ("~", np.invert),
+    operator.abs: ("abs", np.absolute),
+}
+
+_ABOUT_SHAPES = {np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj, np.may_share_memory}
+_LIKE = {np.zeros_like, np.ones_like, np.empty_like}
+_METHODS = {"sum", "mean", "prod", "max", "min", "var", "std", "any", "all", "argmax", "argmin", "argsort", "cumsum"}
+_METHODS |= {"ravel", "squeeze", "swapaxes", "dot", "clip", "round", "take", "repeat", "trace", "diagonal"}
+
+
+def reshape(x: Array, shape: Any) -> Array:
+    return x.reshape(shape)
+
+
+def transpose(x: Array, axes: Any) -> Array:
+    return x.transpose(axes)
+
+
+def astype(x: Array, dtype: Any) -> Array:
+    return x.astype(dtype)
+
+
+VIEWS = {reshape, transpose, operator.getitem, np.broadcast_to, np.flip}
+_FIXED_SHAPE = {*OPERATORS, *VIEWS, astype, check, draw, np.count_nonzero, np.stack, np.concatenate, np.clip}
+
+
+class Trace:
+    """The instructions so far."""
+
+    def __init__(self) -> None:
+        self.instructions: list[Instruction] = []
+        self.generator = generator()
+        self._variables = 0
+        self._seen: dict[Hashable, tuple[Variable, Any]] = {}
+
+    def variable(self, example: Any, prefix: str = "v") -> Variable:
+        self._variables += 1
+        return Variable(f"{prefix}{self._variables}", example)
+
+    def record(self, function: Function, args: Sequence[Any], options: Settings, *, fixed_shape: bool = False) -> Any:
+        """Make the call on the real values, write it down, and return Tracers for its results."""
+        args, options = mapped(_without_tensor, (args, options))
+        tracers: list[Tracer] = leaves((args, options), Tracer)
+        if any(tracer.trace is not self for tracer in tracers):
+            raise CompileError("A value from an earlier trace was kept. Return results rather than storing them.")
+        symbolic = mapped(_symbolic, (tuple(args), options))
+        fixed_shape |= function in _FIXED_SHAPE or isinstance(getattr(function, "__self__", function), np.ufunc)
+        fixed_shape &= all(tracer.variable.is_array or tracer.variable.weak for tracer in tracers)
+        is_pure = function is not draw and (fixed_shape or getattr(function, "__module__", "").startswith("numpy"))
+        key = (function, repr(mapped(_identity, symbolic))) if is_pure else object()
+        if key not in self._seen:
+            real_args, real_options = mapped(lambda a: read_only(a.value) if type(a) is Tracer else a, (args, options))
+            with drawing_from(self.generator):
+                value = function(*real_args, **real_options)
+            is_view = any(_overlap(value, tracer.value) for tracer in tracers)
+            out = self.variable(value)
+            self.instructions.append(Instruction(function, *symbolic, out, is_view, not fixed_shape))
+            self._seen[key] = out, value
+        return self._traced(*self._seen[key], tracers)
+
+    def _traced(self, variable: Variable, value: Any, sources: list[Tracer]) -> Any:
+        if variable.weak or variable.is_array:
+            result = Tracer(self, variable, value)
+            for source in sources:
+                if _overlap(value, source.value):
+                    result.is_shared = source.is_shared = True
+            return result
+        if isinstance(value, tuple | list | dict):
+            whole = Tracer(self, variable, value)
+            keys = value if isinstance(value, dict) else range(len(value))
+            items = [self.record(operator.getitem, (whole, key), {}) for key in keys]
+            self.record(check, (self.record(has_keys, (whole, list(keys)), {}),), {})
+            if isinstance(value, dict):
+                return dict(zip(value, items))
+            return getattr(type(value), "_make", type(value))(items)
+        if value is None:
+            self.record(check, (self.record(operator.is_, (Tracer(self, variable, value), None), {}),), {})
+            return None
+        raise UnknownValueError(f"A call returned a {type(value).__name__}, and only arrays can be traced.")
+
+
+def _overlap(a: Any, b: Any) -> bool:
+    return any(np.may_share_memory(x, y) for x in leaves(a, np.ndarray) for y in leaves(b, np.ndarray))
+
+
+def has_keys(container: Any, keys: list[Any]) -> bool:
+    return list(container if isinstance(container, dict) else range(len(container))) == keys
+
+
+def _symbolic(argument: Any) -> Any:
+    if type(argument) is Tracer:
+        return argument.variable
+    return np.array(argument) if isinstance(argument, np.ndarray) else argument  # The caller may go on to change it.
+
+
+def _identity(argument: Any) -> Any:
+    """Equal for arguments that are interchangeable."""
+    if type(argument) is np.ndarray and argument.size <= 64:
+        return argument.dtype.str, argument.shape, argument.tobytes()
+    is_plain = argument is None or isinstance(argument, int | float | str | np.generic | np.dtype | type)
+    return (type(argument), argument) if is_plain else id(argument)
+
+
+class RecordingGenerator:
+    """What `mg.generator()` returns while tracing. Each draw becomes an instruction."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+
+    def __getattr__(self, method: str) -> Function:
+        if method in ("bit_generator", "spawn", "shuffle", "bytes"):
+            raise CompileError(
+                f"The generator's {method} cannot be compiled. Seed outside, and shuffle by permutation."
+            )
+        return lambda *args, **options: self._trace.record(draw, (method, *args), options)
+
+
+class Tracer(Operand):
+    __slots__ = ("is_shared", "trace", "value", "variable")
+    __hash__ = None  # type: ignore[assignment]
+    __pandas_priority__ = 5000
+    base = None
+
+    def __init__(self, trace: Trace, variable: Variable, value: Any, is_shared: bool = False) -> None:
+        self.trace, self.variable, self.value = trace, variable, value
+        self.is_shared = is_shared  # With the caller or with a view, so that `+=` on it would show elsewhere.
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `isinstance` answers as it would for the real value."""
+        return type(self.value)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("shape", "dtype", "ndim", "size", "itemsize", "nbytes"):
+            return getattr(self.value, name)
+        if name in _METHODS:
+            return partial(getattr(np, name), self)
+        if name.startswith("__") or not hasattr(self.value, name):
+            raise AttributeError(f"{type(self.value).__name__!r} object has no attribute {name!r}")
+        self._unknown(f".{name}")
+
+    def _unknown(self, action: str) -> NoReturn:
+        raise UnknownValueError(
+            f"{action} needs the numbers in an array, which change from call to call. Return the value and read "
+            "it outside, choose with np.where rather than `if` or a mask, and pass arrays that you index as arguments.",
+            self,
+        )
+
+    def __array__(self, *args: Any, **options: Any) -> NoReturn:
+        self._unknown("Conversion to an ndarray")
+
+    def __bool__(self) -> NoReturn:
+        self._unknown("A condition")
+
+    def __float__(self, *args: Any) -> NoReturn:
+        self._unknown("Conversion to a Python number or to text")
+
+    __int__ = __index__ = __complex__ = __format__ = __str__ = __round__ = __float__
+
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        self._unknown("Assignment into an ndarray")
+
+    def __repr__(self) -> str:
+        return f"<traced {self.variable.dtype}{list(self.variable.shape)}>"
+
+    # As an Operand.
+
+    def _plain(self) -> Array:
+        """A snapshot: a later `+=` on this Tracer must not show in a Tensor made from it."""
+        if self.variable.weak:
+            return self.trace.record(np.asarray, (self,), {}, fixed_shape=True)
+        return Tracer(self.trace, self.variable, self.value, is_shared=True)
+
+    def _holds(self) -> bool:
+        self.trace.record(check, (self,), {})
+        return True
+
+    def _apply(self, op: Op, args: Sequence[Any], settings: Settings) -> Any:
+        for arg in args:
+            if isinstance(arg, Tensor):
+                return arg._apply(op, args, settings)
+        try:
+            return op.forward(*args, **settings)
+        except Exception as error:
+            return run_whole(error, op.forward, args, settings)
+
+    def call(self, function: Function, args: Sequence[Any], options: Settings) -> Any:
+        """Record a function that reads values as one instruction, to be run as it is."""
+        if function is masked.forward:
+            self._unknown("Indexing with a mask")
+        if leaves(args, Tensor):
+            self._unknown("A rule that is differentiated again")
+        is_ours = getattr(function, "__module__", "").startswith("minigrad.ops")
+        return self.trace.record(function, args, options, fixed_shape=is_ours)
+
+    # As an ndarray.
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **options: Any) -> Any:
+        if any(isinstance(arg, Tensor) for arg in args):
+            return NotImplemented
+        if method == "at" or "out" in options:
+            self._unknown("Writing into an ndarray")
+        return self.trace.record(ufunc if method == "__call__" else getattr(ufunc, method), args, options)
+
+    def __array_function__(self, function: Function, types: Any, args: Any, options: Settings) -> Any:
+        if leaves((args, options), Tensor):
+            return NotImplemented
+        if function in _ABOUT_SHAPES or function in _LIKE:
+            return function(*mapped(lambda a: a.value if type(a) is Tracer else a, args), **options)
+        if options.get("out") is not None or function in (np.copyto, np.put, np.putmask, np.place, np.fill_diagonal):
+            self._unknown("Writing into an ndarray")
+        if function is np.count_nonzero and len(args) == 1 and not options:
+            return self.trace.record(np.add.reduce, (args[0].astype(bool), None), {})
+        return self.trace.record(function, args, options, fixed_shape=function is np.where and len(args) == 3)
+
+    def __len__(self) -> int:
+        return len(self.value)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, index: Any) -> Any:
+        index = mapped(_without_tensor, index)
+        if any(part.variable.dtype == bool for part in leaves(index, Tracer)):
+            self._unknown("Indexing with a mask")
+        if leaves([part for part in (index if type(index) is tuple else [index]) if type(part) is slice], Tracer):
+            self._unknown("A slice's bound")
+        return self.trace.record(operator.getitem, (self, index), {})
+
+    def reshape(self, *shape: Any) -> Any:
+        new = self.value.reshape(*shape).shape
+        return self if new == self.shape else self.trace.record(reshape, (self, new), {})
+
+    def transpose(self, *axes: Any) -> Any:
+        order = (axes[0] if len(axes) == 1 else axes) or range(self.ndim)[::-1]
+        return self.trace.record(transpose, (self, tuple(np.atleast_1d(order).tolist())), {}) if self.ndim else self
+
+    @property
+    def T(self) -> Any:
+        return self.transpose()
+
+    @property
+    def mT(self) -> Any:
+        return self.transpose(*range(self.ndim - 2), -1, -2)
+
+    def astype(self, dtype: Any, copy: bool = True) -> Any:
+        return self.copy() if self.dtype == dtype else self.trace.record(astype, (self, np.dtype(dtype)), {})
+
+    def copy(self) -> Tracer:
+        return Tracer(self.trace, self.variable, self.value)
+
+    def flatten(self) -> Any:
+        return self.copy().reshape(-1).copy()
+
+
+def _without_tensor(value: Any) -> Any:
+    return value._data if isinstance(value, Tensor) else value
+
+
+def _operate(function: Function, reflected: bool, tracer: Tracer, *others: Any) -> Any:
+    if others and isinstance(others[0], Tensor):
+        return NotImplemented
+    if function is operator.pow and not reflected and type(others[0]) is int and others[0] == 2:
+        function, others = operator.mul, (tracer,)
+    return tracer.trace.record(function, (*others, tracer) if reflected else (tracer, *others), {})
+
+
+def _operate_in_place(function: Function, tracer: Tracer, other: Any) -> Any:
+    """Variables never change, so the Tracer moves on to a new one."""
+    new = _operate(function, False, tracer, other)
+    if new is NotImplemented or type(tracer.value) is not np.ndarray:
+        return new
+    if tracer.is_shared or new.shape != tracer.shape or not np.can_cast(new.dtype, tracer.dtype, "same_kind"):
+        tracer._unknown("Writing into an ndarray")
+    new = new.astype(tracer.dtype)
+    tracer.variable, tracer.value = new.variable, np.asarray(new.value)
+    return tracer
+
+
+for _function in OPERATORS:
+    _name = _function.__name__.rstrip("_")
+    setattr(
+        Tracer, f"__{_name}__", partialmethod(lambda self, f, *others: _operate(f, False, self, *others), _function)
+    )
+    if OPERATORS[_function][1].nin == 2 and _name not in ("lt", "le", "gt", "ge", "eq", "ne"):
+        setattr(
+            Tracer, f"__r{_name}__", partialmethod(lambda self, f, other: _operate(f, True, self, other), _function)
+        )
+        setattr(
+            Tracer, f"__i{_name}__", partialmethod(lambda self, f, other: _operate_in_place(f, self, other), _function)
+        )
+
+
+class Table(Operand):
+    """A list or a pandas object among the arguments. It can go wherever data goes, and has no methods of its own."""
+
+    __slots__ = ("tracer",)
+    __array_ufunc__ = None
+
+    def __init__(self, tracer: Tracer) -> None:
+        self.tracer = tracer
+
+    def _plain(self) -> Array:
+        return self.tracer._plain()
+
+    def _apply(self, op: Op, args: Sequence[Any], settings: Settings) -> Any:
+        return op(*[arg.tracer if type(arg) is Table else arg for arg in args], **settings)
+
+    def __len__(self) -> int:
+        return len(self.tracer)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"A list or pandas argument has no .{name} in a compiled function. Pass an ndarray.")

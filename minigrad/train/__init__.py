@@ -1,0 +1,1 @@
+"""Training in one call, with its batching, history and checkpoints."""

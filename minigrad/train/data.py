@@ -1,0 +1,119 @@
+"""Checking examples before training, and cutting them into batches."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from minigrad import settings
+from minigrad.arrays import Array, to_array
+from minigrad.autograd.tensor import Tensor
+from minigrad.errors import DataError, ShapeError
+from minigrad.randomness import generator
+
+# How much of an array is read at once, so that a memory-mapped one is never copied whole.
+_CHUNK_BYTES = 1 << 18
+
+
+def batches(*data: Any, batch_size: int, shuffle: bool = True) -> Iterator[tuple[Array, ...]]:
+    """One epoch of batches, as a tuple of ndarrays each. The last may be short.
+
+    >>> [y.tolist() for x, y in batches(np.eye(3), [0, 1, 2], batch_size=2, shuffle=False)]
+    [[0, 1], [2]]
+    """
+    arrays = aligned({f"Argument {i + 1}": each for i, each in enumerate(data)})
+    order = generator().permutation(len(arrays[0])) if shuffle else np.arange(len(arrays[0]))
+    return in_batches(arrays, order, settings.count("batch_size", batch_size))
+
+
+def in_batches(arrays: Sequence[Array], order: Array, size: int) -> Iterator[tuple[Array, ...]]:
+    """Rows are gathered many batches at a time, which leaves only slicing for each step."""
+    rows = size * max(1, min(map(_rows_per_chunk, arrays)) // size)
+    for start in range(0, len(order), rows):
+        picked = order[start : start + rows]
+        gathered = [a.take(picked, 0) if a.flags.c_contiguous else np.ascontiguousarray(a[picked]) for a in arrays]
+        whole = len(picked) // size * size
+        yield from zip(*[a[:whole].reshape(whole // size, size, *a.shape[1:]) for a in gathered])
+        if whole < len(picked):
+            yield tuple(a[whole:] for a in gathered)
+
+
+def _rows_per_chunk(array: Array) -> int:
+    return max(1, _CHUNK_BYTES // max(1, int(array[:1].nbytes)))
+
+
+def chunks(array: Array) -> Iterator[tuple[int, Array]]:
+    rows = _rows_per_chunk(array)
+    return ((start, array[start : start + rows]) for start in range(0, len(array), rows))
+
+
+def aligned(data: dict[str, Any]) -> list[Array]:
+    """Numeric arrays with one row per example. An array that is already numeric is not copied."""
+    arrays = {name: _numeric(each, name) for name, each in data.items()}
+    lengths = {name: len(array) if array.ndim else 0 for name, array in arrays.items()}
+    if len(set(lengths.values())) != 1 or 0 in lengths.values():
+        counts = " and ".join(f"{name} has {length} rows" for name, length in lengths.items())
+        raise ShapeError(f"{counts or 'There is no data'}. Each needs one row per example, and at least one.")
+    indexes = [each.index for each in data.values() if hasattr(each, "iloc")]
+    for other in indexes[1:]:
+        if not other.equals(indexes[0]) and other.isin(indexes[0]).all() and indexes[0].isin(other).all():
+            raise DataError(
+                f"{' and '.join(data)} have the same index labels in different orders, so it is unclear which rows "
+                "belong together. To pair them by label pass y.loc[x.index]; by position, y.to_numpy()."
+            )
+    return list(arrays.values())
+
+
+def _numeric(data: Any, name: str) -> Array:
+    if isinstance(data, Tensor):
+        return np.asarray(data)
+    if type(data) in (np.ndarray, np.memmap) and data.dtype.kind in "biuf":
+        return np.asarray(data)
+    return to_array(data, name=name)
+
+
+def checked_examples(data: dict[str, Any]) -> list[Array]:
+    """As `aligned`, and with no missing value."""
+    arrays = aligned(data)
+    for (name, original), array in zip(data.items(), arrays):
+        for start, chunk in chunks(array) if array.dtype.kind == "f" else ():
+            if not np.isfinite(chunk).all():
+                row, *column = np.argwhere(~np.isfinite(chunk))[0].tolist()
+                what = "a missing value" if np.isnan(chunk[(row, *column)]) else "an infinite value"
+                label = f" (index {original.index.tolist()[start + row]!r})" if hasattr(original, "iloc") else ""
+                raise DataError(
+                    f"{name} has {what} in {column_name(original, column)}row {start + row}{label}. "
+                    "Drop such rows with dropna(), or fill them in."
+                )
+    return arrays
+
+
+def column_name(data: Any, position: Sequence[int]) -> str:
+    """ "column 'mass', ", or nothing for a plain vector."""
+    if hasattr(data, "columns"):
+        return f"column {data.columns.tolist()[position[0]]!r}, "
+    if getattr(data, "name", None) is not None:
+        return f"column {data.name!r}, "
+    return f"column {position[0] if len(position) == 1 else tuple(position)}, " if position else ""
+
+
+def with_columns_of(reference: Any, data: Any, name: str) -> Any:
+    """A DataFrame's columns in the order that training used."""
+    if not (hasattr(reference, "columns") and hasattr(data, "columns")) or data.columns.equals(reference.columns):
+        return data
+    if set(data.columns) != set(reference.columns):
+        raise DataError(f"{name} has the columns {list(data.columns)}, but training has {list(reference.columns)}.")
+    return data[reference.columns]
+
+
+def scale_report(original: Any, array: Array, what: str) -> str | None:
+    """A sentence on the largest column, if it is far from the size that the starting weights suit."""
+    sample = array[:: max(1, len(array) // _rows_per_chunk(array))].astype(float)
+    sizes = np.sqrt(np.mean(sample**2, axis=0))
+    if not np.max(sizes, initial=0) > 10:
+        return None
+    column = column_name(original, [*map(int, np.unravel_index(np.argmax(sizes), sizes.shape))])
+    return (
+        f"The {what} look unscaled ({column}typical size {np.max(sizes):.3g}): "
+        "subtract each column's mean and divide by its standard deviation."
+    )

@@ -1,0 +1,154 @@
+"""`fit`: the training loop."""
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from minigrad import settings
+from minigrad.arrays import Array
+from minigrad.autograd.tensor import Tensor, grad_mode
+from minigrad.errors import DivergenceError, DTypeError, NonFiniteError, SettingError
+from minigrad.nn import Module
+from minigrad.optim import Optimizer
+from minigrad.optim.lr_scheduler import LRScheduler
+from minigrad.train.data import checked_examples, scale_report, with_columns_of
+from minigrad.train.history import History
+from minigrad.train.progress import Progress
+from minigrad.train.resume import RunFile
+from minigrad.train.run import Run, as_features, modes
+
+
+def fit(
+    model: Module,
+    x: Any,
+    y: Any,
+    *,
+    loss: Callable[[Any, Any], Tensor],
+    optimizer: Optimizer,
+    epochs: int,
+    batch_size: int | None = None,
+    validation: tuple[Any, Any] | None = None,
+    metrics: Mapping[str, Callable[[Array, Array], Any]] | None = None,
+    scheduler: LRScheduler | None = None,
+    patience: int | None = None,
+    callback: Callable[[History], Any] | None = None,
+    progress: bool | None = None,
+    record_path: bool = False,
+    checkpoint: str | os.PathLike[str] | None = None,
+    compile: bool | None = None,
+) -> History:
+    """Train `model` to predict `y` from `x`, and return what happened in each epoch.
+
+    batch_size: None takes one step per epoch on all the data. Otherwise each epoch is shuffled.
+    validation: `(x, y)` to measure the loss and the metrics on after each epoch.
+    metrics: functions of `(prediction, target)` as ndarrays, by name. With no validation, they use `x` and `y`.
+    scheduler: stepped after each epoch.
+    patience: stop after this many epochs with no lower validation loss, and end with the best weights.
+    callback: called with the history after each epoch. Return True to stop.
+    progress: None shows it for long runs only.
+    record_path: keep the parameters after every epoch in `history.path`.
+    checkpoint: a file to save to along the way. The same call resumes from it.
+    compile: None compiles a long run made wholly of minigrad's own classes. True compiles your code too.
+
+    If an error or Ctrl-C ends the run, the model is left as after the last whole epoch, and the exception's
+    `history` attribute has the epochs so far.
+    """
+    _check_parts(model, loss, optimizer, scheduler, validation, metrics, patience)
+    epochs = settings.count("epochs", epochs, low=0)
+    batch_size = None if batch_size is None else settings.count("batch_size", batch_size)
+    training = checked_examples({"x": x, "y": y})
+    training[0] = as_features(training[0], model)
+    held_out = None
+    if validation is not None:
+        named = {"The validation x": (x, validation[0]), "The validation y": (y, validation[1])}
+        held_out = checked_examples({name: with_columns_of(*pair, name) for name, pair in named.items()})
+        held_out[0] = as_features(held_out[0], model)
+
+    run = Run(model, loss, optimizer, scheduler, training, held_out, metrics or {}, batch_size)
+    if record_path:
+        run.history.path = {name: [] for name, _ in model.named_parameters()}
+        run.record_path()
+    options = {"epochs": epochs, "patience": patience, "record_path": record_path, "compile": compile}
+    file = None if checkpoint is None else RunFile(checkpoint, run, options)
+    finished = (file is not None and file.resume()) or epochs == 0
+    run.compile(epochs, compile)
+
+    history, display = run.history, Progress(epochs, progress)
+    latest = safest = run.snapshot()
+    lowest = math.inf
+    try:
+        with modes(run.modules, training=True), grad_mode(True):
+            while not finished:
+                run.train_epoch()
+                if history.loss[-1] < lowest:
+                    lowest, safest = history.loss[-1], latest
+                if patience is not None:
+                    run.note_if_best()
+                    finished = len(history) - (history.best_epoch or 0) >= patience
+                latest = run.snapshot()
+                display.update(history)
+                if callback is not None:
+                    with modes(run.modules, training=True):  # In case it calls model.eval().
+                        stop = callback(history)
+                    finished |= stop is True or stop is np.True_
+                finished |= len(history) == epochs
+                if file is not None:
+                    file.save(finished)
+    except BaseException as error:
+        run.forget_after(latest.epoch)
+        run.restore(safest if isinstance(error, NonFiniteError) else latest)
+        reported: Any = _divergence(error, run, x, y, safest.epoch) if isinstance(error, NonFiniteError) else error
+        reported.history = history
+        if reported is error:
+            error.add_note(
+                f"The model is as it was after epoch {latest.epoch}. This exception's .history has the rest."
+            )
+            raise
+        raise reported from error
+    finally:
+        display.close(history)
+    if run.best is not None:
+        model.load_state_dict(run.best)
+    return history
+
+
+def _check_parts(
+    model: Any, loss: Any, optimizer: Any, scheduler: Any, validation: Any, metrics: Any, patience: Any
+) -> None:
+    if not isinstance(model, Module) or not isinstance(optimizer, Optimizer):
+        raise DTypeError("fit needs an nn.Module, and an optimizer such as optim.SGD(model.parameters(), lr=0.1).")
+    if isinstance(loss, type) or not callable(loss):
+        raise DTypeError(f"loss must be a function or a module such as nn.MSELoss(), but it is {loss!r}.")
+    if getattr(loss, "reduction", None) == "none":
+        raise SettingError('fit needs one number from the loss. Use reduction="mean" or "sum".')
+    if {id(param) for param in optimizer.params}.isdisjoint(map(id, model.parameters())):
+        raise SettingError("The optimizer holds none of this model's parameters. Make it from model.parameters().")
+    if scheduler is not None and getattr(scheduler, "optimizer", None) is not optimizer:
+        raise SettingError("The scheduler must be made from the optimizer that fit is given.")
+    if validation is not None and not (isinstance(validation, tuple | list) and len(validation) == 2):
+        raise SettingError("validation must be a pair: (x, y).")
+    if metrics is not None and not (isinstance(metrics, Mapping) and all(map(callable, metrics.values()))):
+        raise SettingError('metrics must be functions by name, such as {"mae": lambda p, y: abs(p - y).mean()}.')
+    if metrics and not {"loss", "val_loss", "lr"}.isdisjoint(metrics):
+        raise SettingError("The names loss, val_loss and lr are taken. Give the metric another.")
+    if patience is not None and settings.count("patience", patience) and validation is None:
+        raise SettingError("Early stopping watches the validation loss, so patience needs validation=(x, y).")
+
+
+def _divergence(error: Exception, run: Run, x: Any, y: Any, restored: int) -> DivergenceError:
+    if run.first_loss is None:
+        cause = f"It failed before the first step, so the learning rate is not the cause. {error}"
+    else:
+        lr = run.history.lr[-1] if run.history.lr else run.optimizer.lr
+        cause = f"{str(error).split('. ')[0].split(', so')[0].rstrip('.')}. "
+        cause += f"The learning rate, {lr:g}, is the likely cause: try a tenth of it."
+    features = scale_report(x, run.training[0], "features") or "The features look well scaled."
+    targets = None if hasattr(run.loss, "ignore_index") else scale_report(y, run.training[1], "targets")
+    weights = f"its weights from epoch {restored}" if restored else "its starting weights"
+    lines = [f"Training diverged in epoch {len(run.history) + 1}. {cause}", features, targets]
+    return DivergenceError(
+        "\n".join([*filter(None, lines), f"The model is back at {weights}. See this error's .history."])
+    )

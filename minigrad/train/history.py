@@ -1,0 +1,45 @@
+"""What happened in each epoch of a run."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from numpy.typing import NDArray
+
+from minigrad.errors import needs_extra
+
+
+@dataclass(repr=False)
+class History:
+    """Each list has one value per epoch.
+
+    loss: the training loss over the epoch's batches, each taken before its step.
+    val_loss, metrics: measured after the epoch, in evaluation mode.
+    path: with `record_path`, each parameter's values at the start and after every epoch.
+    best_epoch: with `patience`, the epoch whose weights the model ends with, counted from 1.
+    """
+
+    loss: list[float] = field(default_factory=list)
+    lr: list[float] = field(default_factory=list)
+    val_loss: list[float] = field(default_factory=list)
+    metrics: dict[str, list[float]] = field(default_factory=dict)
+    path: dict[str, list[NDArray[Any]]] = field(default_factory=dict)
+    best_epoch: int | None = None
+
+    def __len__(self) -> int:
+        return len(self.loss)
+
+    def _columns(self) -> dict[str, list[float]]:
+        return {"loss": self.loss} | ({"val_loss": self.val_loss} if self.val_loss else {}) | self.metrics
+
+    def to_frame(self) -> Any:
+        """A pandas DataFrame with a row for each epoch."""
+        with needs_extra("examples"):
+            import pandas as pd
+        return pd.DataFrame(self._columns() | {"lr": self.lr}, index=pd.RangeIndex(1, len(self) + 1, name="epoch"))
+
+    def latest(self) -> str:
+        """The last epoch's figures, as a line of text."""
+        return ", ".join(f"{name} {values[-1]:.5g}" for name, values in self._columns().items() if values)
+
+    def __repr__(self) -> str:
+        return f"History({len(self)} epochs{', ' if self else ''}{self.latest()})"

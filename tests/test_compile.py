@@ -1,0 +1,301 @@
+"""A compiled function matches eager, retraces, or raises."""
+
+import copy
+import random
+import time
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.optimize
+import scipy.special
+from numpy.testing import assert_allclose
+
+import minigrad as mg
+import minigrad.nn.functional as F
+from minigrad import Tensor, nn, optim
+from minigrad.errors import CompileError, DataError, GraphError, NonFiniteError
+
+X, LABELS = np.sin(np.arange(24.0)).reshape(6, 4), np.array([0, 1, 2, 0, 1, 2])
+SCALE = 2.0
+
+
+@pytest.fixture(params=["numpy", "numba"])
+def compile(request):
+    return lambda function: mg.compile(function, backend=request.param)
+
+
+def trainer(model=None, make_optimizer=lambda params: optim.Adam(params, lr=0.01), forgetful=False):
+    mg.manual_seed(0)
+    model = model or nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 3))
+    optimizer = make_optimizer(model.parameters())
+
+    def step(x, y):
+        if not forgetful:
+            optimizer.zero_grad()
+        loss = F.cross_entropy(model(x), y)
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    return model, optimizer, step
+
+
+def test_results_are_not_overwritten_by_later_calls(compile):
+    double = compile(lambda x: (2 * x, 2 * Tensor(x), Tensor(x)[::-1]))
+    buffer, results = np.zeros(2), []
+    for value in range(4):
+        buffer[:] = value
+        results.append(double(buffer))
+    assert [[each[0].item() for each in result] for result in results] == [[2 * v, 2 * v, v] for v in range(4)]
+
+
+def test_snapshots_of_the_weights_do_not_follow_later_steps(compile):
+    def path_of(wrap):
+        model, _, step = trainer()
+        step, path = wrap(step), []
+        for i in range(12):
+            step(X, LABELS)
+            path += [model[0].weight.numpy()[0], model[0].weight.grad, model[2].bias.detach()] if i % 3 else []
+        return np.concatenate([each.ravel() for each in path])
+
+    assert_allclose(path_of(compile), path_of(lambda step: step), rtol=1e-4, atol=1e-6)
+
+
+def test_dropout_draws_the_masks_that_eager_would_and_follows_the_mode(compile):
+    layer = nn.Dropout()
+    compiled = compile(layer)
+    found = [compiled(X).tolist() for _ in range(3)]
+    mg.manual_seed(0)
+    assert found == [layer(X).tolist() for _ in range(3)] and found[0] != found[1]
+    layer.eval()
+    assert compiled(X).tolist() == X.tolist()
+
+
+@dataclass(slots=True)
+class Slotted:
+    scale: float = 2.0
+
+
+class ClassLevel:
+    scale = 2.0
+
+    @property
+    def doubled(self):
+        return self.scale
+
+
+@pytest.mark.parametrize(
+    ("make", "read", "change"),
+    [
+        (lambda: SimpleNamespace(scale=2.0), lambda c: c.scale, lambda c: setattr(c, "scale", 5.0)),
+        (Slotted, lambda c: c.scale, lambda c: setattr(c, "scale", 5.0)),
+        (ClassLevel, lambda c: c.doubled, lambda c: setattr(c, "scale", 5.0)),
+        (lambda: type("Fresh", (ClassLevel,), {})(), lambda c: c.scale, lambda c: setattr(type(c), "scale", 5.0)),
+        (lambda: SimpleNamespace(scale=2.0), lambda c: getattr(c, "sca" + "le"), lambda c: setattr(c, "scale", 5.0)),
+        (lambda: {"a": {"scale": 2}}, lambda c: c["a"]["scale"], lambda c: c["a"].update(scale=5)),
+        (lambda: {}, lambda c: c.get("scale", 2), lambda c: c.update(scale=5)),
+        (lambda: [2.0], lambda c: c[-1], lambda c: c.append(5.0)),
+        (lambda: np.array([2.0]), lambda c: c, lambda c: c.fill(5)),
+        (lambda: Tensor([2.0]), lambda c: c, lambda c: c.__iadd__(3)),
+        (lambda: None, lambda c: SCALE, lambda c: globals().update(SCALE=5.0)),
+    ],
+    ids=["attribute", "slot", "shadowed", "class", "getattr", "dict", "new key", "list", "ndarray", "Tensor", "global"],
+)
+def test_a_changed_setting_is_followed(make, read, change, monkeypatch):
+    monkeypatch.setitem(globals(), "SCALE", 2.0)
+    config = make()
+    scaled = mg.compile(lambda x: x * read(config), backend="numpy")
+    assert scaled(np.ones(1)).item() == scaled(np.ones(1)).item() == 2 and scaled.traces == 1
+    change(config)
+    assert scaled(np.ones(1)).item() == 5
+
+
+def test_what_the_function_never_names_may_change_or_be_anything():
+    class Net(nn.Module):
+        def __init__(self):
+            self.layer, self.log, self.rng = nn.Linear(4, 1), [], np.random.default_rng()
+
+        def forward(self, x):
+            return self.layer(x)
+
+        def report(self):
+            print(self.log, self.rng.random())
+
+    net = Net()
+    forward = mg.compile(net, backend="numpy")
+    for i in range(3):
+        net.log.append(i)
+        assert_allclose(forward(X).numpy(), net(X).numpy())
+    assert forward.traces == 1
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        self.n = 0
+
+    def forward(self, x):
+        self.n += 1
+        return x * self.n
+
+
+def branching(x):
+    return 2 * x if x.sum().item() > 1.5 else x + 10
+
+
+def test_what_cannot_be_repeated_is_refused_by_name_and_nothing_changes():
+    log, counting, rng, frame, items = [], Counting(), np.random.default_rng(), pd.DataFrame(X), iter(range(9))
+    refusals = {
+        r"line \d+:\n +return 2 \* x if .*\n.*np.where": branching,
+        "Indexing with a mask": lambda x: x[x > 0],
+        "Conversion to an ndarray": lambda x: x.numpy(),
+        r"changes Counting\.n": counting,
+        "changes log": lambda x: log.append(x),
+        r"np.random.rand draws random numbers.*mg.generator": lambda x: x + np.random.rand(),
+        "rng draws random": lambda x: x + rng.random(),
+        "random.random draws random": lambda x: x + random.random(),
+        r"time\.time may have effects": lambda x: x + time.time(),
+        "print may have effects": lambda x: print("step"),
+        "frame is a DataFrame": lambda x: x + frame,
+        "items is a range_iterator": lambda x: x + next(items),
+    }
+    for words, function in refusals.items():
+        with pytest.raises(CompileError, match=words):
+            mg.compile(function, backend="numpy")(Tensor(X))
+    assert log == [] and counting.n == 0
+
+
+def test_retracing_on_every_call_is_stopped_with_the_culprit():
+    config = SimpleNamespace(beta=0.0)
+    scaled = mg.compile(lambda x: x * config.beta, backend="numpy")
+    with pytest.raises(CompileError, match=r"config\.beta keeps changing"):
+        for config.beta in range(100):
+            scaled(X)
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "error"), [(X * np.nan, LABELS, NonFiniteError), (X, LABELS + 1, DataError), (X, LABELS - 1, DataError)]
+)
+def test_safety_checks_still_fire_and_change_nothing(compile, x, y, error):
+    model, optimizer, step = trainer(nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)))
+    step = compile(step)
+    for _ in range(3):
+        step(X, LABELS)
+    before = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+    with pytest.raises(error):
+        step(x, y)
+    np.testing.assert_equal((model.state_dict(), optimizer.state_dict()), before)
+    step(X, LABELS)
+    assert step.eager_calls == 1
+
+
+def test_a_forgotten_zero_grad_still_fires(compile):
+    _, optimizer, step = trainer(forgetful=True)
+    step = compile(step)
+    step(X, LABELS)
+    with pytest.raises(GraphError, match="zero_grad"):
+        step(X, LABELS)
+    optimizer.zero_grad()
+    step(X, LABELS)
+
+
+def test_gradients_add_up_across_calls_also_on_an_argument(compile):
+    w, x = nn.Parameter([1.0, 2]), Tensor([3.0, 4], requires_grad=True)
+    backward = compile(lambda x: (w * x).sum().backward())
+    for argument in (x, x, x, w):
+        backward(argument)
+    assert w.grad.tolist() == [11, 16] and x.grad.tolist() == [3, 6] and backward.eager_calls == 0
+
+
+def test_going_back_through_a_compiled_result_is_right_or_raises(compile):
+    layer = nn.Linear(4, 1, dtype=float)
+    with pytest.raises(CompileError, match="whole step"):
+        (compile(layer)(X).sum() + layer.weight.sum()).backward()
+    assert mg.grad(compile(lambda x: x * x))(3.0) == 6
+
+
+def test_value_and_grad_goes_into_scipy(compile):
+    t = np.linspace(0, 1, 30)
+    data = 2 * np.exp(-t)
+    objective = compile(mg.value_and_grad(lambda p: np.sum((p[0] * np.exp(p[1] * t) - data) ** 2)))
+    assert_allclose(scipy.optimize.minimize(objective, [1.0, 0.0], jac=True, tol=1e-10).x, [2, -1], rtol=1e-6)
+    assert (objective.traces, objective.eager_calls) == (1, 0)
+
+
+def test_lists_and_pandas_are_data_not_settings(compile):
+    model, _, step = trainer()
+    step, (twin, _, eager) = compile(step), trainer()
+    for shift in range(3):
+        for x, y in [(pd.DataFrame(X + shift), pd.Series(LABELS)), ((X - shift).tolist(), LABELS.tolist())]:
+            assert step(x, y).item() == pytest.approx(eager(x, y).item(), rel=1e-5)
+    assert step.traces == 3
+
+
+def test_a_users_own_op_layer_and_optimizer_compile(compile):
+    @mg.op
+    def bent(x):
+        out = np.array(x)
+        out[x < 0] = scipy.special.erf(x[x < 0])
+        return out
+
+    bent.defvjp(lambda g, out, x: g * np.where(x < 0, np.exp(-x * x) * (2 / np.pi**0.5), 1))
+
+    def signum(param, grad, state, *, lr):
+        count = state.get("count", 0) + 1
+        return param - lr * np.sign(grad) / (count if count < 3 else 3), {"count": count}
+
+    def losses(wrap):
+        mg.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 5), bent, nn.Linear(5, 3))
+        step = wrap(trainer(model, lambda params: optim.Optimizer(params, signum, lr=0.05))[2])
+        return [step(X, LABELS).item() for _ in range(6)], step
+
+    found, step = losses(compile)
+    assert_allclose(found, losses(lambda step: step)[0], rtol=1e-5)
+    assert step.eager_calls == 0
+
+
+def test_convolution_attention_and_second_derivatives_compile(compile):
+    def results(wrap):
+        mg.manual_seed(0)
+        embed, cell = nn.Embedding(3, 4, dtype=float), nn.GRUCell(4, 4, dtype=float)
+        net = nn.Sequential(nn.Conv2d(1, 2, 3, padding=1), nn.GELU(), nn.MaxPool2d(2), nn.Flatten()).astype(float)
+        params = [*embed.parameters(), *cell.parameters(), *net.parameters()]
+        optimizer = optim.SGD(params, lr=0.1, momentum=0.9)
+
+        @wrap
+        def step(x, y):
+            optimizer.zero_grad()
+            x = Tensor(x, requires_grad=True)
+            h = cell(x, F.layer_norm(embed(y), 4))
+            out = net(F.scaled_dot_product_attention(h, h, h, is_causal=True)[None, None])
+            loss = (mg.autograd.grad(out.sum(), x, create_graph=True)[0] ** 2).sum() + out.mean()
+            loss.backward()
+            nn.utils.clip_grad_norm_(params, 0.5)
+            optimizer.step()
+            return loss
+
+        return [step(X * i, LABELS).item() for i in range(1, 5)], step
+
+    found, step = results(compile)
+    assert_allclose(found, results(lambda step: step)[0], rtol=1e-9)
+    assert step.eager_calls == 0
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_large_products_and_long_sums_keep_their_digits(compile, dtype):
+    rng = np.random.default_rng(0)
+    a, b = rng.random((300, 1000), dtype), rng.random((1000, 20), dtype)
+    f = lambda a, b: (np.tanh(a @ b / 250).T @ a, (Tensor(a) * a).sum(), np.exp(-b).max(0))
+    for found, expected in zip(compile(f)(a, b), f(a, b)):
+        assert_allclose(found, expected, rtol=20 * np.finfo(dtype).eps, strict=True)
+
+
+def test_the_program_prints_as_numpy():
+    layer = nn.Linear(4, 2)
+    forward = mg.compile(lambda x: F.relu(layer(x)), backend="numpy")
+    forward(X.astype(np.float32))
+    assert "weight_2 = layer.weight  # float32[2, 4]" in str(forward)
+    assert "np.maximum((args_1 @ weight_2.T) + bias_3, 0)" in str(forward)
