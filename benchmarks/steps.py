@@ -121,7 +121,7 @@ def _functional_step(w, advance, convert=np.asarray):
     return step
 
 
-def _jax_advance(w):
+def jax_advance(w):
     import jax
     import jax.numpy as jnp
 
@@ -145,7 +145,7 @@ def _jax_advance(w):
 def jax_jit(w):
     import jax
 
-    step = _functional_step(w, jax.jit(_jax_advance(w), donate_argnums=0), jax.numpy.asarray)
+    step = _functional_step(w, jax.jit(jax_advance(w), donate_argnums=0), jax.numpy.asarray)
     return lambda: step().block_until_ready()
 
 

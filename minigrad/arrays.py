@@ -29,7 +29,7 @@ def read_only(array: Array) -> Array:
     """A view through which the array cannot be changed."""
     if type(array) is not np.ndarray:
         return array
-    view = array.view()
+    view: Array = array.view()
     view.setflags(False)
     return view
 
@@ -50,7 +50,7 @@ def _from_nested(data: Any, name: str) -> Array:
     if hasattr(data, "mask") and np.ma.is_masked(data):
         raise DataError(f"{name} has masked entries. Drop them, or fill them with .filled(value).")
     try:
-        array = np.array(data)
+        array = np.asarray(data) if isinstance(data, list | tuple) else np.array(np.asarray(data))
     except ValueError as error:
         raise ShapeError(f"{name} has rows of unequal length. Pad or cut them to one length.") from error
     if array.dtype.kind in "biufc":

@@ -112,7 +112,8 @@ def _examples(x: Any, y: Any, layer: nn.Linear) -> tuple[Array, Array]:
     targets = (len(x), layer.out_features)
     if x.shape[1:] != (layer.in_features,) or not x.size or y.squeeze().shape != np.empty(targets).squeeze().shape:
         raise ShapeError(
-            f"{layer} needs x of (m, {layer.in_features}) and y of (m, {layer.out_features}), not {x.shape} and {y.shape}."
+            f"{layer} needs x of shape (m, {layer.in_features}) and y of (m, {layer.out_features}), "
+            f"but got {x.shape} and {y.shape}."
         )
     return x, y.reshape(targets)
 

@@ -47,7 +47,7 @@ def activate(h: ArrayLike, activation: str, alpha: float = 0.01) -> Floats:
         return _floats(np.exp(-np.logaddexp(0, -h)))
     if activation == "tanh":
         return np.tanh(h)
-    return h * activation_derivative(h, activation, alpha)
+    return _floats(h * activation_derivative(h, activation, alpha))
 
 
 def activation_derivative(h: ArrayLike, activation: str, alpha: float = 0.01) -> Floats:
@@ -57,7 +57,7 @@ def activation_derivative(h: ArrayLike, activation: str, alpha: float = 0.01) ->
         case "sigmoid":
             return activate(h, "sigmoid") * (1 - activate(h, "sigmoid"))
         case "tanh":
-            return 1 - np.tanh(h) ** 2
+            return _floats(1 - np.tanh(h) ** 2)
         case "relu":
             return np.where(h > 0, 1.0, 0.0)
         case "leaky_relu":

@@ -13,8 +13,10 @@ T = TypeVar("T")
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
     """The value as a Python float, which unlike a NumPy one does not promote float32."""
     if isinstance(value, bool) or not isinstance(value, Real) or not low <= float(value) <= high:
-        limits = f" from {low} to {high}" if high < math.inf else f", {low} or more" if low > -math.inf else ""
-        raise SettingError(f"{name} must be a number{limits}, but it is {value!r}.")
+        limits = f" from {low} to {high}" if high < 1e300 else f", {low} or more" if low > -math.inf else ""
+        raise SettingError(
+            f"{name} must be a {'finite ' * (1e300 < high < math.inf)}number{limits}, but it is {value!r}."
+        )
     return float(value)
 
 

@@ -5,6 +5,8 @@ from hypothesis import HealthCheck, settings
 
 import minigrad as mg
 
+os.environ["MPLBACKEND"] = "Agg"
+
 # Seeded and quick by default. HYPOTHESIS_PROFILE=thorough explores afresh, and for much longer.
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=30, derandomize=True, **_COMMON)

@@ -4,6 +4,7 @@ import copy
 import random
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -145,8 +146,16 @@ def branching(x):
     return 2 * x if x.sum().item() > 1.5 else x + 10
 
 
+def forgiving(x):
+    try:
+        return x / x.max().item()
+    except Exception:
+        return x
+
+
 def test_what_cannot_be_repeated_is_refused_by_name_and_nothing_changes():
     log, counting, rng, frame, items = [], Counting(), np.random.default_rng(), pd.DataFrame(X), iter(range(9))
+    path = Path("scale.txt")
     refusals = {
         r"line \d+:\n +return 2 \* x if .*\n.*np.where": branching,
         "Indexing with a mask": lambda x: x[x > 0],
@@ -155,9 +164,11 @@ def test_what_cannot_be_repeated_is_refused_by_name_and_nothing_changes():
         "changes log": lambda x: log.append(x),
         r"np.random.rand draws random numbers.*mg.generator": lambda x: x + np.random.rand(),
         "rng draws random": lambda x: x + rng.random(),
-        "random.random draws random": lambda x: x + random.random(),
+        "andom.random draws random": lambda x: x + random.random(),
         r"time\.time may have effects": lambda x: x + time.time(),
         "print may have effects": lambda x: print("step"),
+        "read_text may have effects": lambda x: x * float(path.read_text()),
+        "Conversion to a Python number|.item needs": forgiving,
         "frame is a DataFrame": lambda x: x + frame,
         "items is a range_iterator": lambda x: x + next(items),
     }
@@ -165,6 +176,55 @@ def test_what_cannot_be_repeated_is_refused_by_name_and_nothing_changes():
         with pytest.raises(CompileError, match=words):
             mg.compile(function, backend="numpy")(Tensor(X))
     assert log == [] and counting.n == 0
+
+
+def test_a_change_to_an_argument_is_refused_and_a_list_may_be_a_shape():
+    with pytest.raises(CompileError, match="changes a list or a dict"):
+        mg.compile(lambda params: params.update(w=params["w"] + 1))({"w": X})
+    reshaped = mg.compile(lambda x, shape: x.reshape(shape) * (shape == [3, 8]), backend="numpy")
+    assert reshaped(X, [3, 8]).any() and not reshaped(X, [8, 3]).any()
+
+
+def test_an_op_that_runs_whole_draws_once():
+    noisy = mg.op(lambda x: x + mg.generator().normal(size=x.shape) * float(x.max()))
+    compiled = mg.compile(noisy, backend="numpy")
+    found = [compiled(X).tolist() for _ in range(2)]
+    mg.manual_seed(0)
+    assert found == [noisy(X).tolist() for _ in range(2)]
+
+
+def test_methods_no_grad_and_a_rate_set_inside_compile():
+    class Trainer:
+        def __init__(self):
+            self.w = nn.Parameter(1.0)
+            self.optimizer = optim.SGD([self.w])
+
+        @mg.compile
+        def step(self, lr):
+            self.optimizer.lr = lr
+            self.optimizer.zero_grad()
+            (self.w * self.predict()).backward()
+            self.optimizer.step()
+
+        @mg.compile
+        @mg.no_grad()
+        def predict(self):
+            return self.w * 2
+
+    trainer = Trainer()
+    for lr in np.array([0.25, 0.125]):
+        trainer.step(lr)
+    assert (trainer.predict().item(), trainer.optimizer.lr, Trainer.step.traces) == (0.75, 0.125, 1)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_the_kernels_exp_and_tanh_are_numpys_to_rounding(dtype):
+    info = np.finfo(dtype)
+    sizes = np.concatenate([np.geomspace(info.tiny, 1e4, 50_000), np.linspace(0, 760, 50_000), [np.inf, np.nan]])
+    x, both = np.concatenate([sizes, -sizes]).astype(dtype), lambda x: (np.exp(x), np.tanh(x))
+    for found, exact in zip(mg.compile(both, backend="numba")(x), both(x.astype(np.longdouble))):
+        assert_allclose(found, exact.astype(dtype), rtol=3 * info.eps, atol=info.smallest_subnormal)
 
 
 def test_retracing_on_every_call_is_stopped_with_the_culprit():
@@ -225,8 +285,7 @@ def test_value_and_grad_goes_into_scipy(compile):
 
 
 def test_lists_and_pandas_are_data_not_settings(compile):
-    model, _, step = trainer()
-    step, (twin, _, eager) = compile(step), trainer()
+    step, eager = compile(trainer()[2]), trainer()[2]
     for shift in range(3):
         for x, y in [(pd.DataFrame(X + shift), pd.Series(LABELS)), ((X - shift).tolist(), LABELS.tolist())]:
             assert step(x, y).item() == pytest.approx(eager(x, y).item(), rel=1e-5)

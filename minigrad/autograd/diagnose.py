@@ -130,7 +130,7 @@ def non_finite_loss(root: Node, loss: Array) -> NonFiniteError:
 def warn_of_outer_broadcast(op: Op, a: Array, b: Array) -> None:
     """Called for square results. A column against a vector is far more often a slip than meant."""
     shapes = getattr(a, "shape", ()), getattr(b, "shape", ())
-    size = max(map(len, shapes)) == 2 and max(shapes, key=len)[0]
+    size = max(getattr(a, "size", 1), getattr(b, "size", 1))
     if size < 2 or set(shapes) != {(size, 1), (size,)}:
         return
     frame, level = sys._getframe(1), 2

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -65,6 +65,9 @@ class NumPyAPI(Operand):
     __pandas_priority__ = 5000  # Above DataFrame's, so that `series * t` is a Tensor.
 
     _data: Array
+
+    def _apply(self, op: Op, args: Sequence[Any], settings: Settings) -> Tensor:
+        raise NotImplementedError
 
     def _is_recorded(self) -> bool:
         raise NotImplementedError
@@ -172,7 +175,7 @@ class NumPyAPI(Operand):
 
     @property
     def T(self) -> Tensor:
-        return self._apply(shape_ops.transpose, (self,), {"axes": None})  # type: ignore[no-any-return]
+        return self._apply(shape_ops.transpose, (self,), {"axes": None})
 
     @property
     def mT(self) -> Tensor:
@@ -181,7 +184,7 @@ class NumPyAPI(Operand):
     def __getitem__(self, key: Any) -> Tensor:
         parts = index.as_index(key)
         op = index.getitem if index.is_basic(parts) or not index.has_mask(parts) else index.masked
-        return self._apply(op, (self,), {"index": parts})  # type: ignore[no-any-return]
+        return self._apply(op, (self,), {"index": parts})
 
     def __len__(self) -> int:
         if not self._data.ndim:

@@ -17,6 +17,7 @@ from minigrad.autograd.graph import Leaf, ancestry, recording
 from minigrad.autograd.tensor import Tensor, as_tensor, grad_mode, wrap
 from minigrad.errors import DTypeError, SettingError, ShapeError
 from minigrad.ops.op import Function, holds
+from minigrad.ops.shape import stack
 
 Argnums: TypeAlias = int | Sequence[int]
 Derivative: TypeAlias = Callable[[Tensor, list[Tensor], bool], list[Tensor]]
@@ -98,7 +99,7 @@ def _as_output(value: Any) -> Tensor:
     if value is None:
         raise DTypeError("Expected a number or an array, but got None. Does the function lack a return?")
     if isinstance(value, list | tuple) and any(isinstance(item, Tensor | list | tuple) for item in value):
-        return as_tensor(np.stack([_as_output(item) for item in value]))
+        return as_tensor(stack(*map(_as_output, value), axis=0))
     return as_tensor(value)
 
 
@@ -161,4 +162,4 @@ def _unit_arrays(like: Tensor) -> Any:
 def _assembled(parts: list[Tensor], axis: int, out: Tensor, x: Tensor) -> Tensor:
     if not parts:
         return wrap(np.zeros(out.shape + x.shape, x.dtype))
-    return as_tensor(np.stack(parts, axis), x.dtype).reshape(out.shape + x.shape)
+    return as_tensor(stack(*parts, axis=axis), x.dtype).reshape(out.shape + x.shape)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.util
+import sys
 import threading
 from typing import Any
 
@@ -121,8 +122,10 @@ class Compiled:
         """So that it can decorate a method."""
         return self if instance is None else functools.partial(self, instance)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Compiled, (self.function, self.backend)
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        name = getattr(self, "__qualname__", "")
+        is_global = getattr(sys.modules.get(self.__module__), name, None) is self and self.__module__ != "__main__"
+        return name if is_global else (Compiled, (self.function, self.backend))
 
     def __str__(self) -> str:
         return self._replays[0].listing() if self._replays else "# Not traced yet: call it once."

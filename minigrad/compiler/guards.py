@@ -37,7 +37,16 @@ _IMMUTABLE = (
     *(types.NoneType, types.EllipsisType, types.NotImplementedType, np.generic, np.dtype, np.ufunc, np.finfo, np.iinfo),
     *(type(np.s_), types.UnionType, types.GenericAlias),
 )
-_PURE_MODULES = ("builtins", "math", "cmath", "operator", "_operator", "functools", "_functools", "itertools")
+_PURE_MODULES: tuple[str, ...] = (
+    "builtins",
+    "math",
+    "cmath",
+    "operator",
+    "_operator",
+    "functools",
+    "_functools",
+    "itertools",
+)
 _PURE_MODULES += ("collections", "typing", "abc", "copy", "contextlib", "types", "argparse")
 _PURE_MODULES += ("numpy", "scipy.special", "scipy.linalg", "minigrad")
 _IMPURE_NAMES = {"print", "input", "open", "eval", "exec", "globals", "__import__", "breakpoint", "id", "manual_seed"}
@@ -53,6 +62,7 @@ _IMPURE_NAMES |= {
     "datetime64",
     "fit",
 }
+_FILE_METHODS = {"read_text", "read_bytes", "write_text", "write_bytes", "tofile", "open", "exists", "stat", "touch"}
 _REFLECTION = {"getattr", "setattr", "hasattr", "vars", "__dict__", "attrgetter", "methodcaller", "__getattribute__"}
 _NEVER_IN_A_STEP = {"__init__", "__new__", "__post_init__", "__repr__", "__del__", "__getstate__", "__setstate__"}
 _NEVER_IN_A_STEP |= {
@@ -92,6 +102,8 @@ class Captured:
             self._waiting = [item for item in self._waiting if not any(item is each for each in ready)]
             for _, follow in ready:
                 follow()
+        if methods := self._mentioned & _FILE_METHODS:
+            raise _impure(f".{min(methods)}", None)
 
     def require(self, condition: str, path: str, undo: Callable[[], object] | None = None) -> None:
         self.guards.append(Guard(condition, path, undo))
@@ -113,6 +125,12 @@ class Captured:
         self._visit(value, path)
 
     def _visit(self, value: Any, path: str) -> None:
+        if isinstance(value, enum.Enum):  # Its own methods may read other things.
+            for key, method in vars(type(value)).items():
+                if isinstance(method, types.FunctionType | property) and not key.startswith("_"):
+                    self._waiting.append((key, functools.partial(self._visit, method, f"{path}.{key}")))
+        if isinstance(value, np.ufunc) and "vectorized" in value.__name__:
+            raise _impure(path, None)
         if isinstance(value, _IMMUTABLE) or id(value) in self._visited:
             return
         self._visited[id(value)] = value
@@ -125,6 +143,10 @@ class Captured:
             self._container(value, path)
         elif isinstance(value, types.ModuleType):
             self._module(value, path)
+        elif hasattr(kind, "_guarded_attributes"):
+            self._instance(value, path)
+        elif isinstance(value, functools.cached_property):
+            self._visit(value.func, path)
         elif isinstance(value, functools.partial):
             self._visit((value.func, value.args, value.keywords), path)
         elif isinstance(value, staticmethod | classmethod | types.MethodType):
@@ -241,7 +263,7 @@ class Captured:
         if owner is not None and not isinstance(owner, types.ModuleType):
             return self._visit(owner, path)
         module = module or getattr(function, "__module__", None) or getattr(function, "__objclass__", type).__module__
-        if not _is_pure(module) or function.__name__ in _IMPURE_NAMES:
+        if not _is_pure(module) or getattr(function, "__name__", None) in _IMPURE_NAMES:
             raise _impure(path, module)
 
     def _class(self, kind: type, path: str, is_called: bool = False) -> None:
@@ -295,6 +317,9 @@ class Captured:
             skipped = set(attributes) - kind._guarded_attributes
 
         keys = set(attributes)
+        for key, value in vars(kind).items() if not _is_pure(kind.__module__) else ():
+            if key not in keys and not key.startswith("_") and not callable(value):  # It may come to be shadowed.
+                self._waiting.append((key, functools.partial(self._entry, attributes, key, f"{path}.{key}")))
 
         def drop_new_attributes() -> None:
             for key in set(attributes) - keys:
@@ -327,7 +352,7 @@ def _references(code: types.CodeType, mentioned: set[str]) -> Iterator[tuple[str
         if instruction.opname == "IMPORT_NAME":
             yield "import", instruction.argval, []
         elif kind:
-            chain = []
+            chain: list[str] = []
             while instructions[position + len(chain) + 1].opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
                 chain.append(instructions[position + len(chain) + 1].argval)
             yield kind, instruction.argval, chain

@@ -19,13 +19,14 @@ from numba.extending import get_cython_function_address, intrinsic
 from numba.np import ufunc_db
 
 from minigrad.arrays import Shape
+from minigrad.compiler import elementary
 
 _CHEAP = {np.add, np.subtract, np.multiply, np.negative, np.positive, np.absolute, np.square, np.maximum, np.minimum}
 _CHEAP |= {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal, np.isfinite, np.isnan}
 _CHEAP |= {np.logical_and, np.logical_or, np.logical_not, np.bitwise_and, np.bitwise_or, np.invert}
-_CHEAP_FOR_FLOATS = {np.divide, np.sqrt, np.sign, np.floor, np.ceil}
+_CHEAP_FOR_FLOATS = {np.divide, np.sqrt, np.sign, np.floor, np.ceil, *elementary.FORMS}
 # A loop calls the C library for each element of these, while NumPy has vector code.
-_COSTLY = {np.exp, np.log, np.log1p, np.expm1, np.tanh, np.sin, np.cos, np.power}
+_COSTLY = {np.log, np.log1p, np.expm1, np.sin, np.cos}
 _FEW = 128
 
 _INDEX, _BYTE = ir.IntType(64), ir.IntType(8)
@@ -38,7 +39,7 @@ class Pointer(NamedTuple):
 
 
 class Access(NamedTuple):
-    pointer: Pointer
+    pointer: Any  # A Pointer or, inside a loop's function, the position of its argument.
     offset: int
     strides: Shape
 
@@ -60,7 +61,7 @@ class Gemm(NamedTuple):
 
 
 def _scalar_form(ufunc: np.ufunc, dtypes: Any) -> Any:
-    codes = "".join(dtype.char for dtype in dtypes)
+    codes = "".join(np.dtype(dtype.str).char for dtype in dtypes)
     return ufunc_db.get_ufunc_info(ufunc).get(f"{codes[:-1]}->{codes[-1]}")
 
 
@@ -136,7 +137,7 @@ class _Writer:
             return cgutils.alloca_once_value(builder, constant)
 
         (a, a_offset, a_flipped), (b, b_offset, b_flipped) = gemm.left, gemm.right
-        arguments = [
+        arguments: list[Any] = [
             *("NT"[b_flipped], "NT"[a_flipped], gemm.columns, gemm.rows, gemm.inner, 1.0),
             *(self.address(b, b_offset), gemm.inner if b_flipped else gemm.columns),
             *(self.address(a, a_offset), gemm.rows if a_flipped else gemm.inner),
@@ -218,6 +219,8 @@ class _LoopWriter:
         return self.builder.select(*values) if function is np.where else self.apply(function, values, (*dtypes, dtype))
 
     def apply(self, ufunc: np.ufunc, values: Any, dtypes: Any) -> Any:
+        if ufunc in elementary.FORMS:
+            return elementary.FORMS[ufunc](self.builder, values[0], dtypes[0])
         signature = _numba_type(dtypes[-1])(*map(_numba_type, dtypes[:-1]))
         return _scalar_form(ufunc, dtypes)(self.context, self.builder, signature, list(values))
 

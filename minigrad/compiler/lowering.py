@@ -18,7 +18,7 @@ from minigrad.ops.elementwise import keep
 # Past this many multiplications BLAS may start threads, and those should be NumPy's rather than SciPy's.
 _SMALL_PRODUCT = 1 << 18
 _BOOL = np.dtype(bool)
-_IDENTITIES = {np.add: 0, np.multiply: 1, np.maximum: -np.inf, np.minimum: np.inf, np.logical_and: True}
+_IDENTITIES: dict[Any, Any] = {np.add: 0, np.multiply: 1, np.maximum: -np.inf, np.minimum: np.inf, np.logical_and: True}
 
 
 @dataclass(eq=False)

@@ -59,27 +59,35 @@ class Recording:
         error: Any = self.failure
         libraries = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(np.__file__) + os.sep)
         frames = traceback.extract_tb(error.__traceback__)
-        frame = next((each for each in reversed(frames) if not each.filename.startswith(libraries)), frames[-1])
+        frame = next((each for each in reversed(frames) if not each.filename.startswith(libraries)), None)
+        where = f"{frame.filename}, line {frame.lineno}:\n    {frame.line}" if frame else "this function."
         error = error.__cause__ if isinstance(error.__cause__, CompileError) else error
         advice = "" if isinstance(error, CompileError) else ". Move this out of the function, or into an @mg.op."
-        return CompileError(f"Cannot compile {frame.filename}, line {frame.lineno}:\n    {frame.line}\n{error}{advice}")
+        return CompileError(f"Cannot compile {where}\n{error}{advice}")
 
 
 def record(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recording:
     """Most steps clear the gradients before reading them. Trying that first gives one program for any state."""
-    first = _record(function, args, kwargs, reads_gradients=False)
-    is_unread = isinstance(first.failure, AttributeError) and type(first.failure.obj) is Leaf
-    return _record(function, args, kwargs, reads_gradients=True) if is_unread else first
+    for lists_are_data in (True, False):  # A list of numbers that fails as data may be meant as a shape.
+        found = _record(function, args, kwargs, False, lists_are_data)
+        if isinstance(found.failure, AttributeError) and type(found.failure.obj) is Leaf:
+            found = _record(function, args, kwargs, True, lists_are_data)
+        if found.failure is None or isinstance(found.failure, CheckFailed):
+            break
+    return found
 
 
-def _record(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], reads_gradients: bool) -> Recording:
+def _record(
+    function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], reads_gradients: bool, lists_are_data: bool
+) -> Recording:
     names, trace = Namespace(), Trace()
     captured = Captured(names)
     for mode in (recording, inside_transform):
         captured.require(f"{names.name(mode)}.get() is {mode.get()}", "the gradient mode")
     captured.walk(function, getattr(function, "__name__", type(function).__name__))
-    inputs = Inputs(captured, trace)
+    inputs = Inputs(captured, trace, lists_are_data)
     traced_args, traced_kwargs = inputs.argument(args, "args", "args"), inputs.argument(kwargs, "kwargs", "kwargs")
+    given = mapped(lambda leaf: leaf, (traced_args, traced_kwargs))
     inputs.find_slots()
 
     scope, stream = {**names, "args": args, "kwargs": kwargs}, trace.generator.bit_generator.state
@@ -98,6 +106,10 @@ def _record(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], r
             tensor._origin = _SharedWithOutside()  # type: ignore[assignment]
         with drawing_from(RecordingGenerator(trace)):  # type: ignore[arg-type]
             result = function(*traced_args, **traced_kwargs)
+        if trace.errors:
+            raise trace.errors[0][1]
+        if mapped(id, (traced_args, traced_kwargs)) != mapped(id, given):
+            raise CompileError("It changes a list or a dict that it was given. Return the new values instead.")
         if any(tensor._node is not node for tensor, node, _ in tensors):
             raise CompileError(
                 "It changes requires_grad, or stores a graph in a Tensor. Store t.detach(), or do it outside."
@@ -124,7 +136,7 @@ def _record(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], r
     if changed:
         raise CompileError(
             f"Cannot compile this function: it changes {changed[0].path}, and a program would do that only once. "
-            "Return the value and store it outside, or keep it in a Tensor and update that in place."
+            "Do that outside the function, or keep the value in a Tensor and update that in place."
         )
     if outcome.failure is None:
         for slot, old, new in zip(inputs.slots, before, after):

@@ -50,7 +50,7 @@ class Replay:
         else:
             body = self._numpy_body()
         shapes = [fits(v.name, v, names) for v in self.inputs.loads if v not in body.self_checked]
-        draws = any(instruction.function is draw for instruction in recording.instructions)
+        draws = any(each.function is draw or each.shape_may_vary for each in recording.instructions)
         lines = [
             "try:",
             f"    if not ({' and '.join(condition for condition, _ in self.conditions)}): return MISS",

@@ -45,7 +45,7 @@ class Banks:
         self.latest = Bank((None,) * len(variables))
 
     def adopt(self, *arrays: Array) -> Bank:
-        return Bank(tuple(None if array is None else np.require(array, requirements="CA") for array in arrays))
+        return Bank(tuple(None if array is None else np.require(array, requirements=["C", "A"]) for array in arrays))
 
     def take(self) -> Bank:
         for bank in self.banks:
@@ -78,14 +78,14 @@ class _Schedule:
         written = {key: value for key, value in recording.written_expressions() if type(value) is Variable}
         self.carried: dict[Variable, int] = {}
         for variable, expression in successors.items():
-            new = written.get(expression)
-            is_alike = new in self.banked and (new.shape, new.dtype) == (variable.shape, variable.dtype)  # type: ignore[union-attr]
+            new: Any = written.get(expression)
+            is_alike = new in self.banked and (new.shape, new.dtype) == (variable.shape, variable.dtype)
             if (
                 is_alike
                 and lowering.model(variable).flags.c_contiguous
                 and self.banked.index(new) not in self.carried.values()
-            ):  # type: ignore[arg-type]
-                self.carried[variable] = self.banked.index(new)  # type: ignore[arg-type]
+            ):
+                self.carried[variable] = self.banked.index(new)
 
         groups = fuse(lowering, outputs)
         self.in_python = set(loads)
@@ -227,9 +227,8 @@ class _Schedule:
         passed = [self.names.name(self.arena), "old.table", "new.table"]
         for variable in arrays:
             in_order = variable.order == tuple(sorted(variable.order))
-            passed.append(
-                f"{self.names.function(np.ascontiguousarray)}({variable.name}{'' if in_order else f'.transpose({variable.order})'})"
-            )
+            flat = variable.name if in_order else f"{variable.name}.transpose({variable.order})"
+            passed.append(f"{self.names.name(np.ascontiguousarray, 'contiguous')}({flat})")
         call = f"{self.names.name(kernel, 'kernel')}({', '.join(passed + [variable.name for variable in numbers])})"
         self.lines.append(f"if not {call}: raise CheckFailed")
 
@@ -240,4 +239,6 @@ class _Schedule:
             offset = (model.ctypes.data - lowering.model(root).ctypes.data) // model.itemsize
             factors.append((pointer(root), offset, not model.flags.c_contiguous))
         a, b = (variable.shape for variable in step.operands)
-        return Gemm(a[0] if len(a) == 2 else 1, a[-1], b[1] if len(b) == 2 else 1, *factors, pointer(step.out))  # type: ignore[call-arg]
+        return Gemm(
+            a[0] if len(a) == 2 else 1, a[-1], b[1] if len(b) == 2 else 1, factors[0], factors[1], pointer(step.out)
+        )

@@ -44,7 +44,7 @@ class Namespace(dict[str, Any]):
         """An expression for a value, or for nested containers of them."""
         kind = type(value)
         if kind is Variable:
-            return texts.pop(value, value.name) if texts else value.name  # type: ignore[no-any-return]
+            return texts.pop(value, value.name) if texts else value.name
         if kind is Code:
             return str(value)
         if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
@@ -160,14 +160,14 @@ class NumPySource:
 
 def ufunc_of(instruction: Instruction) -> np.ufunc | None:
     """The elementwise ufunc that an instruction calls, if it calls one."""
-    function = tracer.OPERATORS.get(instruction.function, (None, instruction.function))[1]
+    function: Any = tracer.OPERATORS.get(instruction.function, (None, instruction.function))[1]
     is_elementwise = isinstance(function, np.ufunc) and function.nout == 1 and function.signature is None
     is_plain = not instruction.options and len(leaves(instruction.args)) == len(instruction.args)
     return (
         function
         if is_elementwise and is_plain and not any(type(a) in (list, tuple) for a in instruction.args)
         else None
-    )  # type: ignore[return-value]
+    )
 
 
 def loop_dtypes(ufunc: np.ufunc, args: Sequence[Any]) -> tuple[np.dtype[Any], ...]:

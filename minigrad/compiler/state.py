@@ -53,8 +53,9 @@ class Load(NamedTuple):
 class Inputs:
     """Puts Tracers in place of the arguments and the state, and notes how to fetch each on a later call."""
 
-    def __init__(self, captured: Captured, trace: Trace) -> None:
+    def __init__(self, captured: Captured, trace: Trace, lists_are_data: bool) -> None:
         self.captured, self.names, self.trace = captured, captured.names, trace
+        self.lists_are_data = lists_are_data
         self.slots: list[Slot] = []
         self.loads: dict[Variable, Load] = {}
         self.conditions: list[tuple[str, str]] = []  # With the path of what each is about.
@@ -74,9 +75,9 @@ class Inputs:
                 return self._converted(value, expression, path)
             return self._tracer(value, expression, path, is_argument=True)
         if hasattr(kind, "iloc") or (
-            kind is list and value and all(type(v) in (int, float, bool) for v in leaves(value))
+            kind is list and self.lists_are_data and value and all(type(v) in (int, float, bool) for v in leaves(value))
         ):
-            return Table(self._converted(value, expression, path))
+            return Table(self._converted(value, expression, path), kind)
         if kind in (tuple, list, dict) or hasattr(kind, "_fields"):
             keys = list(value) if kind is dict else range(len(value))
             same = f"[*{expression}] == {names.code(keys)}" if kind is dict else f"len({expression}) == {len(value)}"

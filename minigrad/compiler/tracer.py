@@ -6,8 +6,10 @@ It carries this call's real value along, so NumPy itself works out every shape a
 from __future__ import annotations
 
 import operator
+import traceback
 from collections.abc import Hashable, Iterator, Sequence
 from functools import partial, partialmethod
+from types import FrameType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -49,6 +51,11 @@ _ABOUT_SHAPES = {np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np
 _LIKE = {np.zeros_like, np.ones_like, np.empty_like}
 _METHODS = {"sum", "mean", "prod", "max", "min", "var", "std", "any", "all", "argmax", "argmin", "argsort", "cumsum"}
 _METHODS |= {"ravel", "squeeze", "swapaxes", "dot", "clip", "round", "take", "repeat", "trace", "diagonal"}
+_REWRITES = {
+    "Conversion to an ndarray": "Leave out np.asarray and .numpy(). To index an array with it, make that a Tensor.",
+    "Writing into an ndarray": "Write `a = a + x` rather than `a += x`, or work on a Tensor.",
+    "Assignment into an ndarray": "Assign into a Tensor instead.",
+}
 
 
 def reshape(x: Array, shape: Any) -> Array:
@@ -73,6 +80,10 @@ class Trace:
     def __init__(self) -> None:
         self.instructions: list[Instruction] = []
         self.generator = generator()
+        # Errors that no op recovered from. If the function returns all the same, it caught one and took a detour.
+        self.errors: list[tuple[int, Exception]] = []
+        self._draws: list[tuple[Instruction, list[FrameType]]] = []
+        self._error_handling = np.geterr()
         self._variables = 0
         self._seen: dict[Hashable, tuple[Variable, Any]] = {}
 
@@ -93,13 +104,32 @@ class Trace:
         key = (function, repr(mapped(_identity, symbolic))) if is_pure else object()
         if key not in self._seen:
             real_args, real_options = mapped(lambda a: read_only(a.value) if type(a) is Tracer else a, (args, options))
-            with drawing_from(self.generator):
-                value = function(*real_args, **real_options)
+            if any(mode == "raise" != self._error_handling[kind] for kind, mode in np.geterr().items()):
+                raise CompileError("A program cannot raise on floating-point errors. Put np.errstate around the call.")
+            try:
+                with drawing_from(self.generator):
+                    value = function(*real_args, **real_options)
+            except Exception as error:
+                self.fail(error)
             is_view = any(_overlap(value, tracer.value) for tracer in tracers)
             out = self.variable(value)
-            self.instructions.append(Instruction(function, *symbolic, out, is_view, not fixed_shape))
+            self.instructions.append(Instruction(function, symbolic[0], symbolic[1], out, is_view, not fixed_shape))
             self._seen[key] = out, value
+            if function is draw:
+                self._draws.append((self.instructions[-1], [frame for frame, _ in traceback.walk_stack(None)]))
         return self._traced(*self._seen[key], tracers)
+
+    def fail(self, error: Exception) -> NoReturn:
+        self.errors.append((len(self.instructions), error))
+        raise error
+
+    def forget_attempt(self, error: Exception) -> None:
+        """A function failed part-way and will be called whole, so what it drew must not be drawn twice."""
+        self.errors = [each for each in self.errors if each[0] < len(self.instructions)]
+        failed = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
+        abandoned = [instruction for instruction, frames in self._draws if any(frame in failed for frame in frames)]
+        for instruction in abandoned:
+            instruction.function, instruction.args, instruction.options = np.zeros, (instruction.out.shape,), {}
 
     def _traced(self, variable: Variable, value: Any, sources: list[Tracer]) -> Any:
         if variable.weak or variable.is_array:
@@ -183,11 +213,9 @@ class Tracer(Operand):
         self._unknown(f".{name}")
 
     def _unknown(self, action: str) -> NoReturn:
-        raise UnknownValueError(
-            f"{action} needs the numbers in an array, which change from call to call. Return the value and read "
-            "it outside, choose with np.where rather than `if` or a mask, and pass arrays that you index as arguments.",
-            self,
-        )
+        rewrite = _REWRITES.get(action, "Return the value and read it outside, or choose with np.where.")
+        message = f"{action} needs the numbers in an array, which change from call to call. {rewrite}"
+        self.trace.fail(UnknownValueError(message, self))
 
     def __array__(self, *args: Any, **options: Any) -> NoReturn:
         self._unknown("Conversion to an ndarray")
@@ -227,12 +255,14 @@ class Tracer(Operand):
         except Exception as error:
             return run_whole(error, op.forward, args, settings)
 
-    def call(self, function: Function, args: Sequence[Any], options: Settings) -> Any:
+    def call(self, function: Function, args: Sequence[Any], options: Settings, error: Exception | None = None) -> Any:
         """Record a function that reads values as one instruction, to be run as it is."""
         if function is masked.forward:
             self._unknown("Indexing with a mask")
         if leaves(args, Tensor):
             self._unknown("A rule that is differentiated again")
+        if error is not None:
+            self.trace.forget_attempt(error)
         is_ours = getattr(function, "__module__", "").startswith("minigrad.ops")
         return self.trace.record(function, args, options, fixed_shape=is_ours)
 
@@ -287,7 +317,9 @@ class Tracer(Operand):
         return self.transpose(*range(self.ndim - 2), -1, -2)
 
     def astype(self, dtype: Any, copy: bool = True) -> Any:
-        return self.copy() if self.dtype == dtype else self.trace.record(astype, (self, np.dtype(dtype)), {})
+        if self.dtype != dtype:
+            return self.trace.record(astype, (self, np.dtype(dtype)), {})
+        return self.copy() if copy else self
 
     def copy(self) -> Tracer:
         return Tracer(self.trace, self.variable, self.value)
@@ -303,7 +335,13 @@ def _without_tensor(value: Any) -> Any:
 def _operate(function: Function, reflected: bool, tracer: Tracer, *others: Any) -> Any:
     if others and isinstance(others[0], Tensor):
         return NotImplemented
-    if function is operator.pow and not reflected and type(others[0]) is int and others[0] == 2:
+    if (
+        function is operator.pow
+        and not reflected
+        and type(others[0]) is int
+        and others[0] == 2
+        and tracer.variable.dtype.kind == "f"
+    ):
         function, others = operator.mul, (tracer,)
     return tracer.trace.record(function, (*others, tracer) if reflected else (tracer, *others), {})
 
@@ -337,11 +375,21 @@ for _function in OPERATORS:
 class Table(Operand):
     """A list or a pandas object among the arguments. It can go wherever data goes, and has no methods of its own."""
 
-    __slots__ = ("tracer",)
+    __slots__ = ("kind", "tracer")
+    __hash__ = None  # type: ignore[assignment]
     __array_ufunc__ = None
 
-    def __init__(self, tracer: Tracer) -> None:
-        self.tracer = tracer
+    def __init__(self, tracer: Tracer, kind: type) -> None:
+        self.tracer, self.kind = tracer, kind
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self.kind
+
+    def __eq__(self, other: Any) -> Any:
+        return NotImplemented if isinstance(other, Tensor) else self.tracer._unknown("Comparing a list or a table")
+
+    __ne__ = __eq__
 
     def _plain(self) -> Array:
         return self.tracer._plain()
@@ -353,4 +401,6 @@ class Table(Operand):
         return len(self.tracer)
 
     def __getattr__(self, name: str) -> Any:
-        raise AttributeError(f"A list or pandas argument has no .{name} in a compiled function. Pass an ndarray.")
+        if name.startswith("_") or not hasattr(self.kind, name):
+            raise AttributeError(name)
+        self.tracer.trace.fail(CompileError(f"A list or pandas argument has no .{name} here. Pass an ndarray."))

@@ -46,17 +46,17 @@ def elu(x: Any, alpha: float = 1.0) -> Tensor:
 
 def silu(x: Any) -> Tensor:
     """x * sigmoid(x)."""
-    x = as_float(x)
-    return sigmoid(x) * x
+    h = as_float(x)
+    return sigmoid(h) * h
 
 
 def gelu(x: Any, approximate: str = "none") -> Tensor:
     """x * Φ(x), where Φ is the normal distribution function. "tanh" gives the common approximation."""
-    x = as_float(x)
+    h = as_float(x)
     if settings.choice("approximate", approximate, ("none", "tanh")) == "none":
-        return _run(normal.normal_cdf, x) * x
+        return _run(normal.normal_cdf, h) * h
     scale = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2u).
-    return sigmoid(x * (scale + scale * 0.044715 * x**2)) * x
+    return sigmoid(h * (scale + scale * 0.044715 * h**2)) * h
 
 
 def softplus(x: Any, beta: float = 1.0, threshold: float = 20.0) -> Tensor:

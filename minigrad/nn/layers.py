@@ -44,7 +44,7 @@ def linear(x: Any, weight: Any, bias: Any = None) -> Tensor:
         bias = as_tensor(bias, dtype)
         if bias._data.shape != shape[:1]:
             raise ShapeError(f"A weight of shape {shape} needs a bias of shape {shape[:1]}, not {bias.shape}.")
-    return x._apply(neural.linear, (x, weight, bias), {})
+    return Tensor._apply(x, neural.linear, (x, weight, bias), {})
 
 
 def _wrong_features(shape: Shape, weight: Shape) -> ShapeError:
@@ -92,7 +92,7 @@ def embedding(indices: Any, weight: Any, padding_idx: int | None = None) -> Tens
             f"but its rows are the whole numbers from 0 to {len(weight) - 1}."
         )
     indices = indices.astype(np.intp)
-    rows = weight[indices].copy()
+    rows: Tensor = weight[indices].copy()
     if padding_idx is None:
         return rows
     is_padding = indices == normalize_axis_index(padding_idx, len(weight))
@@ -122,9 +122,9 @@ def dropout(x: Any, p: float = 0.5, training: bool = True) -> Tensor:
     """Zero each element with probability `p`, and scale the rest so that the mean is unchanged."""
     x, p = as_float(x), settings.number("p", p, 0, 1)
     if not training or p == 0:
-        return x
+        return as_tensor(x)
     kept = generator().random(x.shape, dtype=np.float32) >= p
-    return x * (kept * x.dtype.type(1 / (1 - p) if p < 1 else 0))
+    return as_tensor(x * (kept * x.dtype.type(1 / (1 - p) if p < 1 else 0)))
 
 
 class Dropout(Module):

@@ -123,7 +123,7 @@ def binary_cross_entropy_with_logits(
 def _class_axis(scores: Tensor) -> int:
     if scores._data.ndim == 0:
         raise ShapeError("A classifier's output needs one score per class, as (N, classes), but it is a scalar.")
-    return min(1, scores._data.ndim - 1)  # type: ignore[no-any-return]
+    return min(1, scores._data.ndim - 1)
 
 
 def _one_hot(labels: Array, shape: Shape, axis: int, ignore_index: int) -> tuple[Array, Array]:
@@ -169,7 +169,7 @@ def _label_loss(
     losses = -elementwise.keep(log_p, chosen).sum(axis)
     if smoothing:
         losses = (1 - smoothing) * losses - smoothing * elementwise.keep(log_p.mean(axis), chosen.any(axis))
-    return losses.sum() / total if reduction == "mean" else _reduced(losses, reduction)  # type: ignore[no-any-return]
+    return losses.sum() / total if reduction == "mean" else _reduced(losses, reduction)
 
 
 def nll_loss(

@@ -157,10 +157,13 @@ class Module:
 
     # Printing.
 
+    def _settings(self) -> dict[str, Any]:
+        """The attributes that are plain values."""
+        return {name: value for name, value in vars(self).items() if name != "training" and _is_setting(value)}
+
     def extra_repr(self) -> str:
-        """The settings to show in `repr`. By default, the attributes that are plain values."""
-        shown = [(name, value) for name, value in vars(self).items() if name != "training" and _is_setting(value)]
-        return ", ".join(f"{name}={value!r}" for name, value in shown if not name.startswith("_"))
+        """The settings to show in `repr`."""
+        return ", ".join(f"{name}={value!r}" for name, value in self._settings().items() if not name.startswith("_"))
 
     def __repr__(self) -> str:
         return _outline(self, ())
@@ -212,7 +215,7 @@ def _outline(module: Module, within: tuple[int, ...], counts: bool = False) -> s
             lines.append(f"({name}): {_outline(member, (*within, id(module)), counts)}")
     settings = module.extra_repr()
     if not lines:
-        size = counts and sum(m.size for _, m in _members("", module, within) if isinstance(m, Parameter))
+        size = sum([m.size for _, m in _members("", module, within) if counts and isinstance(m, Parameter)])
         return f"{type(module).__name__}({settings})" + (f"  # {size:,} parameters" if size else "")
     body = "\n".join([settings, *lines] if settings else lines).replace("\n", "\n  ")
     return f"{type(module).__name__}(\n  {body}\n)"

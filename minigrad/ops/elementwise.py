@@ -55,6 +55,16 @@ def sigmoid(x: Array) -> Array:
 
 sigmoid.defvjp(lambda g, out, x: g * out * (1 - out))
 
+
+@op
+def tanh_slope(g: Array, y: Array) -> Array:
+    """The rule for y = tanh(x). As one op and not three, it halves the graph of a second derivative."""
+    return g * (1 - y * y)
+
+
+tanh_slope.defvjp(lambda h, out, g, y: tanh_slope(h, y), lambda h, out, g, y: h * g * y * -2)
+
+
 add = _ufunc(np.add, lambda g, out, x, y: g, lambda g, out, x, y: g, forward=operator.add)
 subtract = _ufunc(np.subtract, lambda g, out, x, y: g, lambda g, out, x, y: -g, forward=operator.sub)
 multiply = _ufunc(np.multiply, lambda g, out, x, y: g * y, lambda g, out, x, y: g * x, forward=operator.mul)
@@ -89,15 +99,6 @@ arccosh = _ufunc(np.arccosh, lambda g, out, x: g / np.sinh(out))
 arctanh = _ufunc(np.arctanh, lambda g, out, x: g / ((1 - x) * (1 + x)))
 deg2rad = _ufunc(np.deg2rad, lambda g, out, x: np.deg2rad(g))
 rad2deg = _ufunc(np.rad2deg, lambda g, out, x: np.rad2deg(g))
-
-
-@op
-def tanh_slope(g: Array, y: Array) -> Array:
-    """The rule for y = tanh(x). As one op and not three, it halves the graph of a second derivative."""
-    return g * (1 - y * y)
-
-
-tanh_slope.defvjp(lambda h, out, g, y: tanh_slope(h, y), lambda h, out, g, y: h * g * y * -2)
 
 
 def _flat(g: Array, out: Array, *inputs: Array, **settings: Any) -> Array:

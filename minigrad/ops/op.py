@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar, overload
 
@@ -92,6 +93,13 @@ class Op:
 
         return guarded
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """By name, as a function is, unless a worker process could not import that name."""
+        module = getattr(self, "__module__", "__main__")
+        if module != "__main__" and getattr(sys.modules.get(module), self.name, None) is self:
+            return self.name
+        return super().__reduce_ex__(protocol)
+
     def __repr__(self) -> str:
         return f"<op {self.name}>"
 
@@ -149,7 +157,7 @@ def run_whole(error: Exception, function: Function, args: Sequence[Any], setting
     cause = error if isinstance(error, UnknownValueError) else error.__cause__
     if not isinstance(cause, UnknownValueError) or cause.array is None:
         raise error
-    return cause.array.call(function, args, settings)
+    return cause.array.call(function, args, settings, error)
 
 
 def as_operand(value: Any) -> Array:

@@ -10,8 +10,14 @@ from minigrad.arrays import Array, Axis, Shape
 from minigrad.errors import ShapeError, UnsupportedError
 from minigrad.ops.elementwise import cast, keep, nonzero
 from minigrad.ops.index import diagonal
-from minigrad.ops.op import as_array, implements, op, plain
+from minigrad.ops.op import Function, as_array, implements, op, plain
 from minigrad.ops.shape import along, broadcast_to, flip, in_dtype, moveaxis
+
+# These start twice as fast as np.sum and its kin.
+_add: Function = np.add.reduce
+_multiply: Function = np.multiply.reduce
+_greatest: Function = np.maximum.reduce
+_least: Function = np.minimum.reduce
 
 
 def _axes(x: Array, axis: Axis) -> Shape:
@@ -19,7 +25,7 @@ def _axes(x: Array, axis: Axis) -> Shape:
 
 
 def _count(x: Array, axis: Axis) -> int:
-    return x.size if axis is None else math.prod(x.shape[i] for i in _axes(x, axis))  # type: ignore[no-any-return]
+    return x.size if axis is None else math.prod(x.shape[i] for i in _axes(x, axis))
 
 
 def _restore(reduced: Array, x: Array, axis: Axis, keepdims: bool) -> Array:
@@ -32,7 +38,7 @@ def _restore(reduced: Array, x: Array, axis: Axis, keepdims: bool) -> Array:
 
 @op
 def sum(x: Array, *, axis: Axis = None, keepdims: bool = False) -> Array:
-    return np.add.reduce(x, axis, keepdims=keepdims)
+    return _add(x, axis, keepdims=keepdims)
 
 
 sum.defvjp(lambda g, out, x, *, axis=None, keepdims=False: broadcast_to(_restore(g, x, axis, keepdims), shape=x.shape))
@@ -42,16 +48,16 @@ def sum_to_shape(g: Array, shape: Shape) -> Array:
     """Undo broadcasting: an element that was used many times receives the sum of their gradients."""
     extra = g.ndim - len(shape)
     if g.shape[extra:] == shape:
-        return np.add.reduce(g, tuple(range(extra)))
+        return _add(g, tuple(range(extra)))
     stretched = [extra + i for i, n in enumerate(shape) if n == 1]
-    return np.add.reduce(g, (*range(extra), *stretched)).reshape(shape)
+    return _add(g, (*range(extra), *stretched)).reshape(shape)
 
 
 @op
 def mean(x: Array, *, axis: Axis = None, keepdims: bool = False) -> Array:
     if x.dtype.kind != "f" or x.dtype.itemsize < 4:
         return np.mean(x, axis, keepdims=keepdims)
-    return np.add.reduce(x, axis, keepdims=keepdims) / _count(x, axis)
+    return _add(x, axis, keepdims=keepdims) / _count(x, axis)
 
 
 mean.defvjp(
@@ -63,18 +69,18 @@ mean.defvjp(
 
 @op
 def max(x: Array, *, axis: Axis = None, keepdims: bool = False) -> Array:
-    return np.maximum.reduce(x, axis, keepdims=keepdims)
+    return _greatest(x, axis, keepdims=keepdims)
 
 
 @op
 def min(x: Array, *, axis: Axis = None, keepdims: bool = False) -> Array:
-    return np.minimum.reduce(x, axis, keepdims=keepdims)
+    return _least(x, axis, keepdims=keepdims)
 
 
 def _extreme_rule(g: Array, out: Array, x: Array, *, axis: Axis = None, keepdims: bool = False) -> Array:
     """Elements that tie for the extreme share the gradient equally."""
     winners = plain(x) == _restore(plain(out), x, axis, keepdims)
-    ties = np.add.reduce(winners, axis, dtype=np.int32, keepdims=keepdims)
+    ties = _add(winners, axis, dtype=np.int32, keepdims=keepdims)
     return keep(_restore(g / cast(ties, g.dtype), x, axis, keepdims), winners)
 
 
@@ -84,7 +90,7 @@ min.defvjp(_extreme_rule)
 
 @op
 def prod(x: Array, *, axis: Axis = None, keepdims: bool = False) -> Array:
-    return np.multiply.reduce(x, axis, keepdims=keepdims)
+    return _multiply(x, axis, keepdims=keepdims)
 
 
 def _product_of_others(x: Array) -> Array:
@@ -116,7 +122,7 @@ prod.defvjp(_prod_rule)
 @op
 def var(x: Array, *, axis: Axis, keepdims: bool, ddof: float) -> Array:
     squares = np.square(abs(_centred(x, axis)) if x.dtype.kind == "c" else _centred(x, axis))
-    return np.add.reduce(squares, axis, keepdims=keepdims) / _freedom(x, axis, ddof)
+    return _add(squares, axis, keepdims=keepdims) / _freedom(x, axis, ddof)
 
 
 def _centred(x: Array, axis: Axis) -> Array:
@@ -147,8 +153,8 @@ root.defvjp(lambda g, out, x, *, degree=2: g * (out / (degree * nonzero(x))))
 def length(x: Array, *, axis: Axis, keepdims: bool) -> Array:
     """The Euclidean norm. At 0, where it has a kink, the gradient is 0 rather than NaN."""
     if axis is None:
-        return np.linalg.norm(x, keepdims=keepdims)
-    return np.sqrt(np.add.reduce(x * x, axis, keepdims=keepdims))
+        return np.linalg.norm(x, axis=None, keepdims=keepdims)
+    return np.sqrt(_add(x * x, axis, keepdims=keepdims))
 
 
 length.defvjp(lambda g, out, x, *, axis, keepdims: x * _restore(g / nonzero(out), x, axis, keepdims))
@@ -164,7 +170,7 @@ cumsum.defvjp(lambda g, out, x, *, axis: flip(cumsum(flip(g, axis=axis), axis=ax
 
 def shifted_exp(x: Array, axis: Axis) -> tuple[Array, Array, Array]:
     """(top, x - top, exp(x - top)), where top is the maximum, kept finite so that -inf gives no NaN."""
-    top = np.maximum.reduce(x, axis, keepdims=True, initial=_LOWEST[x.dtype.itemsize])
+    top = _greatest(x, axis, keepdims=True, initial=_LOWEST[x.dtype.itemsize])
     shifted = x - top
     return top, shifted, np.exp(shifted)
 
@@ -176,19 +182,19 @@ _LOWEST = {np.dtype(t).itemsize: float(np.finfo(t).min) for t in (np.float16, np
 def softmax(x: Array, *, axis: Axis) -> Array:
     """A row of nothing but -inf gives zeros. Every other row's sum is at least 1 already."""
     powers = shifted_exp(x, axis)[2]
-    powers /= np.maximum(np.add.reduce(powers, axis, keepdims=True), 1)
+    powers /= np.maximum(_add(powers, axis, keepdims=True), 1)
     return powers
 
 
-softmax.defvjp(lambda g, out, x, *, axis: out * (g - np.add.reduce(g * out, axis, keepdims=True)))
+softmax.defvjp(lambda g, out, x, *, axis: out * (g - _add(g * out, axis, keepdims=True)))
 
 
 @op
 def log_sum_exp(x: Array, *, axis: Axis, keepdims: bool) -> Array:
     top, _, powers = shifted_exp(np.minimum(x, -_LOWEST[x.dtype.itemsize]), axis)
-    total = np.add.reduce(powers, axis, keepdims=keepdims)
+    total = _add(powers, axis, keepdims=keepdims)
     # The true maximum carries the infinities, so that log never sees 0.
-    top = np.maximum.reduce(x, axis, keepdims=keepdims, initial=-np.inf)
+    top = _greatest(x, axis, keepdims=keepdims, initial=-np.inf)
     return top + np.log(np.maximum(total, 1))
 
 
@@ -295,5 +301,11 @@ def _extreme(sizes: Array, ord: float, axes: Shape, keepdims: bool) -> Array:
     return (max if _count(sizes, axes) else sum)(sizes, axis=axes, keepdims=keepdims)
 
 
-# What `ufunc.reduce` does on a Tensor. Rules call np.add.reduce, which starts twice as fast as np.sum.
-REDUCTIONS = {np.add: _sum, np.multiply: _prod, np.maximum: _max, np.minimum: _min, np.logaddexp: logsumexp}
+# What `ufunc.reduce` does on a Tensor.
+REDUCTIONS: dict[Any, Function] = {
+    np.add: _sum,
+    np.multiply: _prod,
+    np.maximum: _max,
+    np.minimum: _min,
+    np.logaddexp: logsumexp,
+}

@@ -119,8 +119,7 @@ def _by_reshaping(function: Function) -> Function:
     return lambda a, *args, **options: reshape(a, shape=function(plain(a), *args, **options).shape)
 
 
-for _function in (np.squeeze, np.expand_dims):
-    NUMPY_FUNCTIONS[_function] = _by_reshaping(_function)
+NUMPY_FUNCTIONS.update({np.squeeze: _by_reshaping(np.squeeze), np.expand_dims: _by_reshaping(np.expand_dims)})
 
 
 def _at_least(function: Function) -> Function:
@@ -131,8 +130,7 @@ def _at_least(function: Function) -> Function:
     return each
 
 
-for _function in (np.atleast_1d, np.atleast_2d):
-    NUMPY_FUNCTIONS[_function] = _at_least(_function)
+NUMPY_FUNCTIONS.update({np.atleast_1d: _at_least(np.atleast_1d), np.atleast_2d: _at_least(np.atleast_2d)})
 
 
 @implements(np.transpose)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from minigrad import settings
-from minigrad.arrays import Array, read_only, to_array
+from minigrad.arrays import FLOATS, Array, read_only, to_array
 from minigrad.autograd.graph import Leaf
 from minigrad.autograd.tensor import Tensor
 from minigrad.blocks import in_blocks, is_large
@@ -44,13 +44,15 @@ class Optimizer:
             setattr(self, name, value)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self).get("_setting_names", ()):
+        if name == "lr" and isinstance(value, Operand) and not isinstance(value, Tensor):
+            value = value.call(_rate, (value,), {})  # type: ignore[attr-defined]  # Set inside a compiled step.
+        elif name in vars(self).get("_setting_names", ()):
             value = self._checked(name, value)
         super().__setattr__(name, value)
 
     def _checked(self, name: str, value: Any) -> Any:
         if name == "lr":
-            return settings.number(name, value, 0, sys.float_info.max)
+            return _rate(value)
         return value.item() if isinstance(value, np.generic) else value  # A NumPy scalar would promote float32.
 
     @property
@@ -110,7 +112,10 @@ class Optimizer:
             result = run_whole(error, self.update, (param, grad, state), options)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise DTypeError("An update function returns a pair: the new parameter, and its state as a dict.")
-        if not isinstance(result[0], np.ndarray | np.generic | Operand) or np.shape(result[0]) != param.shape:
+        if (
+            not isinstance(result[0], np.ndarray | np.generic | Operand)
+            or getattr(result[0], "shape", None) != param.shape
+        ):
             raise ShapeError(f"The update must return an array of shape {param.shape}, not {result[0]!r:.60}.")
         return result
 
@@ -154,6 +159,10 @@ class Optimizer:
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.settings.items())})"
 
 
+def _rate(value: Any) -> float:
+    return settings.number("lr", value, 0, sys.float_info.max)
+
+
 def _distinct(params: Iterable[Tensor]) -> list[Tensor]:
     if isinstance(params, Tensor) or hasattr(params, "parameters") or not isinstance(params, Iterable):
         raise DTypeError("An optimizer takes an iterable of Tensors: pass model.parameters(), or [w, b].")
@@ -186,7 +195,7 @@ def _update_in_blocks(
 
 
 def _flushed(value: Any) -> Any:
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind == "f":
+    if getattr(value, "dtype", None) in FLOATS:
         return value * (abs(value) >= np.finfo(value.dtype).tiny)
     return value
 

@@ -58,7 +58,7 @@ def graph(output: Tensor, names: Mapping[str, Tensor] | Module | None = None, *,
     ax.set(xlim=(0, width), ylim=(bottom, top))
     ax.set_axis_off()
     ax.figure.draw_without_rendering()  # type: ignore[union-attr]
-    room = ax.get_window_extent().size / ax.figure.dpi
+    room = np.divide(ax.get_window_extent().size, ax.figure.dpi)
     scale = min(1.0, room[0] / width, room[1] / (top - bottom))
 
     for box in (box for column in columns for box in column):
@@ -77,7 +77,7 @@ def graph(output: Tensor, names: Mapping[str, Tensor] | Module | None = None, *,
     return ax
 
 
-def _boxes(nodes: list[Node], named: dict[str, Tensor]) -> list[_Box]:
+def _boxes(nodes: list[Node], named: Mapping[str, Tensor]) -> list[_Box]:
     """Oldest first."""
     titles = {
         id(t._node or t._data): " ".join(str(name).split())[:30] for name, t in named.items() if isinstance(t, Tensor)

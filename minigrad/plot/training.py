@@ -72,7 +72,7 @@ def loss_surface(
     ]
     margins = [0.3 * np.ptp(path) or max(1, abs(path[0]) / 2) for path in paths]
     limits = ranges or [(path.min() - margin, path.max() + margin) for path, margin in zip(paths, margins)]
-    across, up = (np.linspace(*limit, settings.count("resolution", resolution, low=2)) for limit in limits)
+    across, up = (np.linspace(low, high, settings.count("resolution", resolution, low=2)) for low, high in limits)
 
     def loss_at(*values: float) -> float:
         for (name, index), value in zip(chosen, values):
@@ -96,6 +96,8 @@ def loss_surface(
         paths[0][-1], paths[1][-1], "k*", markersize=11, label="end" if history is not None else "model", gid="legend"
     )
     ax.set(xlim=limits[0], ylim=limits[1])
+    ax.locator_params(axis="x", nbins=4)  # Long tick labels would run into each other.
+    ax.ticklabel_format(scilimits=(-3, 4))
     canvas.label(ax, *(name + (str(list(index)) if named[name].size > 1 else "") for name, index in chosen))
     canvas.legend(ax)
     return ax

@@ -171,9 +171,9 @@ def _compiled_fault(module: Module, arguments: Sequence[Any], training: bool) ->
 
         def step(*inputs: Any) -> Any:
             twin.zero_grad()
-            out = np.concatenate(_flattened(twin(*inputs)), axis=None)
+            out = _joined(twin(*inputs))
             if out.requires_grad:
-                out.backward(np.cos(np.arange(out.size)))
+                out.backward(np.cos(np.arange(out.size)).reshape(out.shape))
             return out
 
         function = compile(step, backend="numpy") if compiled else step
@@ -219,11 +219,15 @@ def _repeatable(call: Function, seed: int) -> Callable[..., Tensor]:
         rng.bit_generator.state = start
         with drawing_from(rng):
             out = call(*tensors)
-        parts = _flattened(out)
-        out = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=None)
-        return out if out.dtype.kind == "f" else wrap(out._data.astype(float))  # type: ignore[no-any-return]
+        out = _joined(out)
+        return out if out.dtype.kind == "f" else wrap(out._data.astype(float))
 
     return function
+
+
+def _joined(out: Any) -> Tensor:
+    parts: Array = _flattened(out)
+    return as_tensor(parts[0] if len(parts) == 1 else np.concatenate(parts, axis=None))
 
 
 def _flattened(out: Any) -> list[Tensor]:

@@ -65,7 +65,7 @@ class Point:
                 variables = [x.copy() if x.requires_grad else wrap(x._data, Leaf()) for x in inputs]
                 out = self.function(*variables)
             found = gradients([out], variables, [upstream], True, create_graph) if out.requires_grad else []
-            parts = [np.zeros_like(x) if g is None else g for g, x in zip(found or [None] * len(inputs), inputs)]
+            parts: Array = [np.zeros_like(x) if g is None else g for g, x in zip(found or [None] * len(inputs), inputs)]
             return np.concatenate(parts, axis=None)  # type: ignore[return-value]
 
         upstream = self.random().standard_normal(sum(x.size for x in self.inputs))

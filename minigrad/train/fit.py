@@ -10,7 +10,7 @@ import numpy as np
 from minigrad import settings
 from minigrad.arrays import Array
 from minigrad.autograd.tensor import Tensor, grad_mode
-from minigrad.errors import DivergenceError, DTypeError, NonFiniteError, SettingError
+from minigrad.errors import DivergenceError, DTypeError, NonFiniteError, SettingError, ShapeError
 from minigrad.nn import Module
 from minigrad.optim import Optimizer
 from minigrad.optim.lr_scheduler import LRScheduler
@@ -66,8 +66,12 @@ def fit(
         named = {"The validation x": (x, validation[0]), "The validation y": (y, validation[1])}
         held_out = checked_examples({name: with_columns_of(*pair, name) for name, pair in named.items()})
         held_out[0] = as_features(held_out[0], model)
+        if held_out[0].ndim <= 2 and held_out[0].shape[1:] != training[0].shape[1:] and held_out[0].dtype.kind == "f":
+            raise ShapeError(f"The validation x has shape {held_out[0].shape}, but training has {training[0].shape}.")
 
-    run = Run(model, loss, optimizer, scheduler, training, held_out, metrics or {}, batch_size)
+    run = Run(
+        model, loss, optimizer, scheduler, training, held_out, metrics or {}, batch_size, isinstance(x, np.memmap)
+    )
     if record_path:
         run.history.path = {name: [] for name, _ in model.named_parameters()}
         run.record_path()
@@ -98,9 +102,10 @@ def fit(
                 if file is not None:
                     file.save(finished)
     except BaseException as error:
+        lr = optimizer.lr
         run.forget_after(latest.epoch)
         run.restore(safest if isinstance(error, NonFiniteError) else latest)
-        reported: Any = _divergence(error, run, x, y, safest.epoch) if isinstance(error, NonFiniteError) else error
+        reported: Any = _divergence(error, run, x, y, lr, safest.epoch) if isinstance(error, NonFiniteError) else error
         reported.history = history
         if reported is error:
             error.add_note(
@@ -138,11 +143,10 @@ def _check_parts(
         raise SettingError("Early stopping watches the validation loss, so patience needs validation=(x, y).")
 
 
-def _divergence(error: Exception, run: Run, x: Any, y: Any, restored: int) -> DivergenceError:
+def _divergence(error: Exception, run: Run, x: Any, y: Any, lr: float, restored: int) -> DivergenceError:
     if run.first_loss is None:
         cause = f"It failed before the first step, so the learning rate is not the cause. {error}"
     else:
-        lr = run.history.lr[-1] if run.history.lr else run.optimizer.lr
         cause = f"{str(error).split('. ')[0].split(', so')[0].rstrip('.')}. "
         cause += f"The learning rate, {lr:g}, is the likely cause: try a tenth of it."
     features = scale_report(x, run.training[0], "features") or "The features look well scaled."

@@ -65,6 +65,9 @@ class RunFile:
             "settings": self.settings,
             "probe": self._probe(),
             "finished": finished,
+            # What a callback may have changed on the way.
+            "trainable": [tensor.requires_grad for tensor in run.tensors],
+            "attributes": [module._settings() for module in self._modules()],
             "model": run.model.state_dict(),
             "others": [tensor._data for tensor in self._outside_the_model()],
             "optimizer": run.optimizer.state_dict(),
@@ -76,6 +79,9 @@ class RunFile:
         }
         save(state, self.path)
         self.saved_at = time.monotonic()
+
+    def _modules(self) -> list[Module]:
+        return self.run.modules + ([self.run.loss] if isinstance(self.run.loss, Module) else [])
 
     def _outside_the_model(self) -> list[Tensor]:
         inside = {id(tensor) for tensor in self.run.model._saved().values()}
@@ -94,8 +100,10 @@ class RunFile:
         if different:
             raise self._refusal(f"it is from a run with different {', '.join(different)}")
 
-        before = run.snapshot()
+        before, attributes = run.snapshot(), [module._settings() for module in self._modules()]
         try:
+            for module, values in zip(self._modules(), saved["attributes"]):
+                vars(module).update(values)
             run.model.load_state_dict(saved["model"])
             for tensor, values in zip(self._outside_the_model(), saved["others"]):
                 tensor.data = values
@@ -104,7 +112,11 @@ class RunFile:
             run.optimizer.load_state_dict(saved["optimizer"])
         except BaseException:
             run.restore(before)
+            for module, values in zip(self._modules(), attributes):
+                vars(module).update(values)
             raise
+        for tensor, trainable in zip(run.tensors, saved["trainable"]):
+            tensor.requires_grad = trainable
         if run.scheduler:
             run.scheduler.load_state_dict(saved["scheduler"])
         generator().bit_generator.state = saved["random"]
@@ -118,7 +130,9 @@ class RunFile:
 
 
 def _name(function: Any) -> str:
-    return getattr(function, "__name__", type(function).__name__)
+    code = getattr(function, "__code__", None)
+    words = code and (code.co_names, [each for each in code.co_consts if isinstance(each, int | float)])
+    return f"{getattr(function, '__name__', type(function).__name__)} {words}"
 
 
 def _digest(*arrays: Array) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 from minigrad.arrays import Array, read_only
 from minigrad.autograd.tensor import Tensor, as_tensor, no_grad, wrap
 from minigrad.compiler import compile
-from minigrad.errors import NonFiniteError
+from minigrad.errors import CompileError, NonFiniteError, SettingError
 from minigrad.nn import BatchNorm1d, BatchNorm2d, Buffer, Linear, Module, Sequential
 from minigrad.optim import Optimizer
 from minigrad.optim.lr_scheduler import LRScheduler
@@ -22,6 +22,12 @@ from minigrad.train.history import History
 
 # A loss this many times the first one, or than 1 if that is larger, counts as diverged though still finite.
 _BLOW_UP = 1e8
+
+# How many steps repay tracing, and building kernels for a tiny model.
+STEPS_FOR_REPLAY, STEPS_FOR_KERNELS = 300, 40_000
+
+# A full batch of a memory-mapped array goes through the model in pieces of about this size.
+_PIECE_BYTES = 4 << 20
 
 
 class Snapshot(NamedTuple):
@@ -46,9 +52,11 @@ class Run:
     validation: Sequence[Array] | None
     metrics: Mapping[str, Callable[[Array, Array], Any]]
     batch_size: int | None
+    is_mapped: bool
     history: History = field(default_factory=History)
     first_loss: float | None = None
     best: dict[str, Array] | None = None  # The model's state at `history.best_epoch`.
+    fallback: Callable[[Array, Array], Array] | None = None
 
     def __post_init__(self) -> None:
         model, loss, optimizer = self.model, self.loss, self.optimizer
@@ -58,19 +66,46 @@ class Run:
         self.buffers = [(vars(m), name) for m in self.modules for name, v in vars(m).items() if isinstance(v, Buffer)]
         self.is_sum = getattr(loss, "reduction", None) == "sum"
         self.needs_pairs = any(isinstance(module, BatchNorm1d | BatchNorm2d) for module in self.modules)
-        leaves = [tensor for tensor in self.tensors if tensor.requires_grad]
+        tensors = self.tensors
 
         def step(x: Array, y: Array) -> Array:
-            for leaf in leaves:
-                leaf.grad = None
+            for tensor in tensors:
+                tensor.grad = None
             value = loss(model(wrap(x)), wrap(y))
             value.backward()
             optimizer.step()
-            for leaf in leaves:
-                leaf.grad = None
+            for tensor in tensors:
+                tensor.grad = None
             return value._data
 
         self.step: Callable[[Array, Array], Array] = step
+        self.piece = max(2, _PIECE_BYTES // max(1, self.training[0][:1].nbytes))
+        self.in_pieces = self.is_mapped and self.batch_size is None and len(self.training[0]) > self.piece
+        if self.in_pieces:
+            is_weighted = getattr(loss, "ignore_index", None) is not None and getattr(loss, "weight", None) is not None
+            if self.needs_pairs or is_weighted or not hasattr(loss, "reduction"):
+                raise SettingError(
+                    "A full batch of a memory-mapped array is added up in pieces, which batch norm, class weights "
+                    "and a loss of your own do not allow. Give a batch_size, or load it with np.array(x)."
+                )
+            self.step = self._step_in_pieces
+
+    def _step_in_pieces(self, x: Array, y: Array) -> Array:
+        def counted(targets: Array) -> int:
+            return int(np.count_nonzero(targets != getattr(self.loss, "ignore_index", np.nan)))
+
+        total, everything = np.float64(0), counted(y)
+        for tensor in self.tensors:
+            tensor.grad = None
+        for start in range(0, len(x), self.piece):
+            rows = slice(start, start + self.piece)
+            if share := counted(y[rows]) / everything:
+                value = self.loss(self.model(wrap(x[rows])), wrap(y[rows])) * (1 if self.is_sum else share)
+                value.backward()
+                total += value.item()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return total
 
     def compile(self, epochs: int, wanted: bool | None) -> None:
         """Decides from the size of the run alone, so that a resumed run does the same arithmetic."""
@@ -78,10 +113,11 @@ class Run:
         parts += [layer for module in self.modules if isinstance(module, Sequential) for layer in module]
         is_ours = all(str(getattr(part, "__module__", "")).startswith("minigrad.") for part in parts)
         steps = epochs * math.ceil(len(self.training[0]) / (self.batch_size or math.inf) or 1)
-        if wanted or (wanted is None and is_ours and steps >= 300):
+        if not self.in_pieces and (wanted or (wanted is None and is_ours and steps >= STEPS_FOR_REPLAY)):
             # What kernels save per step grows with the model, and they take a few seconds to build.
-            repaid = steps * (1 + sum(tensor.size for tensor in self.tensors) / 30_000) >= 40_000
+            repaid = steps * (1 + sum(tensor.size for tensor in self.tensors) / 30_000) >= STEPS_FOR_KERNELS
             has_numba = repaid and all(map(importlib.util.find_spec, ("numba", "scipy")))
+            self.fallback = None if wanted else self.step
             self.step = compile(self.step, backend="numba" if has_numba else "numpy")
 
     def _batches(self) -> Iterator[tuple[Array, ...]]:
@@ -96,10 +132,16 @@ class Run:
         yield from in_batches(self.training, order[-tail:], tail) if tail else ()
 
     def train_epoch(self) -> None:
-        step, total, lr = self.step, 0.0, self.optimizer.lr
+        total, lr = 0.0, self.optimizer.lr
         with np.errstate(over="ignore", invalid="ignore"):  # Divergence gets an error, not warnings first.
             for x, y in self._batches():
-                value = step(x, y).item()
+                try:
+                    value = self.step(x, y).item()
+                except CompileError:
+                    if self.fallback is None:
+                        raise
+                    self.step = self.fallback  # Nobody asked to compile, so nobody should see it fail.
+                    value = self.step(x, y).item()
                 total += value if self.is_sum else value * len(x)
                 if self.first_loss is None:
                     self.first_loss = value
@@ -120,7 +162,7 @@ class Run:
             self.history.path[name].append(np.array(parameter._data))
 
     def predict(self, x: Array) -> Tensor:
-        rows = max(self.batch_size or len(x), 256)
+        rows = max(self.batch_size or 1, min(self.piece, 1024))
         with no_grad(), modes(self.modules, training=False):
             parts = [as_tensor(self.model(Tensor(x[start : start + rows]))) for start in range(0, len(x), rows)]
         return wrap(np.concatenate([part._data for part in parts]))

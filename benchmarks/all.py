@@ -1,0 +1,18 @@
+"""Run every benchmark, one after another, and print the tables as Markdown."""
+
+from pathlib import Path
+
+import training
+from timing import start_process
+from workloads import OTHER_SIZES
+
+COMPILED = ("PyTorch", "jax.jit", "torch.compile", "mg.compile, numba")
+
+training.main()
+training.main(libraries=COMPILED, cores=2)
+training.main(tuple(OTHER_SIZES), ("minigrad", "mg.compile, NumPy", "PyTorch", "jax.jit", "mg.compile, numba"))
+for script in ("operations.py", "features.py"):
+    process = start_process(Path(__file__).with_name(script))
+    print(process.communicate()[0], end="", flush=True)
+    if process.returncode:
+        raise SystemExit(f"{script} failed")

@@ -1,0 +1,63 @@
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    def run(name, *arguments):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        plt.close("all")
+        return capsys.readouterr().out
+
+    return run
+
+
+def numbers(pattern, text):
+    return [float(each) for each in re.findall(pattern, text)]
+
+
+def test_line_fit(run, tmp_path):
+    slopes = numbers(r"\+ (\S+) x", run("line_fit.py", "--epochs", "40", "--lr", "0.002"))
+    assert slopes[0] == pytest.approx(slopes[1], abs=0.3) and slopes[2] == slopes[3]
+    assert len(list(tmp_path.glob("figures/*.png"))) == 4
+
+
+def test_neuron(run):
+    out = run("neuron.py", "--epochs", "1000", "--lr", "1")
+    assert (
+        "0.00274554" in out
+        and numbers(r"accuracy: (\S+)%", out)[0] >= 95
+        and numbers(r"weights: (\S+)", out)[0] < 1e-12
+    )
+
+
+def test_custom_layer(run):
+    assert "sign flipped" in run("custom_layer.py")
+
+
+def test_curve_fit(run):
+    out = run("curve_fit.py")
+    assert numbers(r"(\S+) ±", out) == pytest.approx(numbers(r"true: (\S+)\)", out), abs=0.02)
+
+
+def test_pinn(run):
+    assert numbers(r"2π\]: (\S+)", run("pinn.py"))[0] < 1e-2
+
+
+def test_digits(run):
+    mlp, cnn = numbers(r"accuracy: (\S+)%", run("digits.py"))
+    assert min(mlp, cnn) >= 97
+
+
+def test_transformer(run, tmp_path):
+    (tmp_path / "text").write_text("the δ rule goes downhill. " * 9, encoding="utf-8")
+    assert run("transformer.py", "text", "--steps", "80").count("the δ rule goes downhill.") > 5
