@@ -1,6 +1,7 @@
 """Each op, layer, loss and optimizer, forward and backward, small and large, beside the peers."""
 
 import argparse
+import warnings
 from functools import partial
 
 import autograd
@@ -57,7 +58,7 @@ OPS = {name: (f"np.{name}(x)", None, rule) for name, rule in UNARY.items()} | {
     "tile": ("np.tile(x, (2, 1))", None, "g.reshape(2, *x.shape).sum(0)"),
     "repeat": ("np.repeat(x, 2, 0)", "np.repeat_interleave(x, 2, 0)", "g.reshape(len(x), 2, -1).sum(1)"),
     "pad": ("np.pad(x, 1, 'constant')", "np.nn.functional.pad(x, (1, 1, 1, 1))", "g[1:-1, 1:-1].copy()"),
-    "slice": ("x[1:]", None, "np.zeros(x.shape).__setitem__(slice(1, None), g)"),
+    "slice": ("x[1:]", None, "np.concatenate([np.zeros_like(x[:1]), g])"),
     "index array": ("v[i]", None, "np.add.at(np.zeros(v.shape), i.copy(), g)"),
     "take_along_axis": (
         "np.take_along_axis(v, i, 0)",
@@ -150,7 +151,11 @@ def op_runs(name, side):
         vjp = autograd.make_vjp(f, tuple(range(len(data))))
         return lambda: vjp(*data.values())[0](g)
 
-    runs = {"minigrad": ours(), "by hand": lambda: rule(g, f(*data.values()), *data.values())}
+    def written_by_hand():
+        out = f(*data.values())
+        return np.isfinite(out).all(), rule(g, out, *data.values())  # backward() makes this check too.
+
+    runs = {"minigrad": ours(), "by hand": written_by_hand}
     for peer, make in {"PyTorch": pytorch, "HIPS": hips}.items():
         try:
             (run := make())()
@@ -165,7 +170,7 @@ def layer_runs(name, large):
     shape = (1_000_000 // max(np.prod(example), 20) if large else 4, *example)
     arrays = [rng.standard_normal(shape, np.float32)]
     if name in ("Embedding", "NLLLoss", "CrossEntropyLoss"):
-        arrays = arrays[: name != "Embedding"] + [rng.integers(16, size=shape[0])]
+        arrays = [*arrays[: name != "Embedding"], rng.integers(16, size=shape[0])]
     elif name.endswith("Loss"):
         arrays = list(rng.uniform(0.1, 0.9, (2, *shape)).astype(np.float32))
     runs = {}
@@ -193,7 +198,7 @@ def optimizer_runs(name, large):
 
 
 def timed(runs):
-    return side_by_side({name: partial(seconds_per_call, run, 0.008) for name, run in runs.items()}, rounds=4)
+    return side_by_side({name: partial(seconds_per_call, run, 0.008) for name, run in runs.items()}, rounds=5)
 
 
 def ratio(times, top, bottom):
@@ -228,6 +233,7 @@ def main(only):
 
 
 if __name__ == "__main__":
+    warnings.filterwarnings("ignore", "Output seems independent")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help="names to time; by default all")
     main(parser.parse_args().only)

@@ -12,7 +12,8 @@ T = TypeVar("T")
 
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
     """The value as a Python float, which unlike a NumPy one does not promote float32."""
-    if isinstance(value, bool) or not isinstance(value, Real) or not low <= float(value) <= high:
+    is_number = type(value) in (float, int) or (isinstance(value, Real) and not isinstance(value, bool))
+    if not is_number or not low <= float(value) <= high:
         limits = f" from {low} to {high}" if high < 1e300 else f", {low} or more" if low > -math.inf else ""
         raise SettingError(
             f"{name} must be a {'finite ' * (1e300 < high < math.inf)}number{limits}, but it is {value!r}."
@@ -21,7 +22,8 @@ def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf
 
 
 def count(name: str, value: Any, low: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < low:
+    is_whole = type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
+    if not is_whole or int(value) < low:
         raise SettingError(f"{name} must be a whole number, {low} or more, but it is {value!r}.")
     return int(value)
 

@@ -11,6 +11,7 @@ import scipy.special
 from numpy.testing import assert_allclose, assert_array_equal
 from numpy_cases import CASES
 
+import minigrad as mg
 import minigrad.nn.functional as F
 from minigrad import Tensor, nn, ops, optim
 from minigrad.autograd.graph import Node
@@ -173,12 +174,14 @@ def test_a_loaded_optimizer_shares_nothing():
             other.load_state_dict(before)
 
 
-def test_the_moments_of_dead_units_do_not_stay_subnormal():
+@pytest.mark.parametrize("wrap", [lambda step: step, mg.compile], ids=["eager", "compiled"])
+def test_the_moments_of_dead_units_do_not_stay_subnormal(wrap):
     w = nn.Parameter(f32([1]))
     optimizer = optim.Adam([w])
-    for step in range(1100):
-        w.grad = [step == 0]
-        optimizer.step()
+    step = wrap(optimizer.step)
+    for count in range(1100):
+        w.grad = [count == 0]
+        step()
     assert optimizer.state[0]["exp_avg"] == 0 < optimizer.state[0]["exp_avg_sq"]
 
 

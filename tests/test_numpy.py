@@ -45,5 +45,10 @@ def test_the_paths_for_large_arrays_agree_with_numpy(size):
     rng = np.random.default_rng(0)
     a, b, index = rng.standard_normal((3, size)), rng.standard_normal((size, 5)), rng.integers(size, size=size)
     assert_allclose((mg.Tensor(a) @ b).numpy(), np.einsum("ij,jk", a, b))
+    for axis in (0, 1, (0, 1), -1):
+        cube = b.reshape(-1, 10, 5)
+        assert_allclose(
+            mg.Tensor(cube).sum(axis, keepdims=True), cube.sum(axis, keepdims=True), atol=1e-12, strict=True
+        )
     expected = np.bincount(index, minlength=size)[:, None] * (b > 0)
     assert_allclose(mg.grad(lambda b: np.maximum(b, 0)[index].sum())(b), expected)

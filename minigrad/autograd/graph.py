@@ -39,7 +39,7 @@ class Node:
     __slots__ = ("grad", "inputs", "keeps_grad", "op", "out", "parents", "rank", "settings", "spent")
 
     def __init__(
-        self, op: Op, parents: Sequence[Node | None], inputs: Sequence[Array], settings: Settings, out: Array
+        self, op: Op, parents: Sequence[Node | None], inputs: list[Array], settings: Settings, out: Array
     ) -> None:
         self.op = op
         self.parents = parents
@@ -58,10 +58,9 @@ class Node:
             self.out = self.out.shape
         elif not self.keeps_grad:
             self.grad = g
-        for value in self.inputs:
+        for position, value in enumerate(self.inputs):
             if getattr(value, "size", 0) > SMALL:
-                self.inputs = [v.shape if getattr(v, "size", 0) > SMALL else v for v in self.inputs]
-                break
+                self.inputs[position] = value.shape
 
 
 class Leaf(Node):
@@ -96,19 +95,12 @@ def backpropagate(
     useful = None if targets is None else _leading_to(targets, [node for node, _ in seeds])
     gradients: dict[Node, Array] = {}  # The sum so far, for every node in the queue.
     pieces: dict[Node, tuple[Array, list[Piece]]] = {}
-    queue: list[tuple[int, Node]] = []
     found: dict[Node, Array] = {}
     selected = False
 
-    def send(node: Node, g: Array) -> None:
-        if node not in gradients:
-            heappush(queue, (node.rank, node))
-        elif gradients[node] is not None:
-            g = gradients[node] if g is None else gradients[node] + g  # Never in place: `g` may be shared.
-        gradients[node] = g
-
     for node, g in seeds:
-        send(node, g)
+        gradients[node] = _sum(gradients.get(node), g)
+    queue = sorted([(node.rank, node) for node in gradients])
     while queue:
         node = heappop(queue)[1]
         g = gradients.pop(node)
@@ -145,7 +137,11 @@ def backpropagate(
                     share = None
                 elif getattr(share, "shape", None) != value.shape or share.dtype != value.dtype:
                     share = _fitted(share, value, op, position)
-                send(parent, share)
+                if parent in gradients:
+                    gradients[parent] = _sum(gradients[parent], share)
+                else:
+                    gradients[parent] = share
+                    heappush(queue, (parent.rank, parent))
         except Exception as error:
             error.add_note(diagnose.in_rule(op, error, on_tensors=as_tensor is not None))
             raise
@@ -195,8 +191,12 @@ def _leading_to(targets: Collection[Node], roots: Iterable[Node]) -> set[Node]:
 
 def _with_pieces(g: Array, value: Array, pieces: list[Piece]) -> Array:
     indices = tuple([piece.index for piece in pieces])
-    total = scatter_add(*[piece.values for piece in pieces], indices=indices, shape=value.shape)
-    return total if g is None else g + total
+    return _sum(g, scatter_add(*[piece.values for piece in pieces], indices=indices, shape=value.shape))
+
+
+def _sum(a: Array, b: Array) -> Array:
+    """Never in place: a rule may return the same array for several inputs."""
+    return b if a is None else a if b is None else a + b
 
 
 def _fitted(g: Any, value: Array, op: Op, position: int) -> Array:

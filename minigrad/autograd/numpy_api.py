@@ -182,8 +182,10 @@ class NumPyAPI(Operand):
         return self.swapaxes(-1, -2)
 
     def __getitem__(self, key: Any) -> Tensor:
-        parts = index.as_index(key)
-        op = index.getitem if index.is_basic(parts) or not index.has_mask(parts) else index.masked
+        op, parts = index.getitem, key if type(key) is tuple else (key,)
+        if not index.is_basic(parts):
+            parts = index.as_index(parts)
+            op = index.masked if index.has_mask(parts) else op
         return self._apply(op, (self,), {"index": parts})
 
     def __len__(self) -> int:
@@ -250,8 +252,7 @@ class NumPyAPI(Operand):
 
 def _dispatch(function: Function, ours: Function | None, args: Any, options: Settings) -> Any:
     """Call our version of a NumPy function. Failing that call NumPy's, if that drops no graph."""
-    target = options.get("out")
-    if "out" in options and (target is None or isinstance(target, NumPyAPI)):
+    if "out" in options and ((target := options["out"]) is None or isinstance(target, NumPyAPI)):
         result = _dispatch(function, ours, args, {name: value for name, value in options.items() if name != "out"})
         return result if target is None else _assigned(target, result)
     if function in _WRITERS and isinstance(args[0], NumPyAPI) and not args[0]._is_recorded():
@@ -259,8 +260,7 @@ def _dispatch(function: Function, ours: Function | None, args: Any, options: Set
         function(scratch, *args[1:], **options)
         _assigned(args[0], scratch)
         return None
-    reason = "has no gradient rule" + (f" with {', '.join(options)}=" if function in NUMPY_FUNCTIONS else "")
-    refusal = None
+    reason, refusal = "", None
     if ours is not None:
         try:
             return ours(*args, **options)
@@ -270,6 +270,8 @@ def _dispatch(function: Function, ours: Function | None, args: Any, options: Set
             if not _rejects_arguments(error):
                 raise
             reason = f"does not take these arguments on Tensors ({str(error).partition('() ')[2]})"
+
+    reason = reason or "has no gradient rule" + f" with {', '.join(options)}=" * (function in NUMPY_FUNCTIONS)
 
     def unwrapped(value: Any) -> Any:
         if type(value) in (list, tuple):

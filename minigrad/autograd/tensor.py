@@ -342,13 +342,15 @@ def _snapshot(setting: Any) -> Any:
     kind = type(setting)
     if kind in _AS_THEY_ARE:
         return setting
+    if kind is tuple and _AS_THEY_ARE.issuperset(map(type, setting)):
+        return setting
     if kind is tuple or kind is list:
         return kind([item if type(item) in _AS_THEY_ARE else _snapshot(item) for item in setting])
     if isinstance(setting, Tensor):
         if setting._is_recorded():
             raise diagnose.dropped_graph("Passing it to an op by keyword, as a setting,")
         return read_only(setting._data)
-    return setting.copy() if isinstance(setting, np.ndarray | dict) or hasattr(kind, "iloc") else setting
+    return setting.copy() if isinstance(setting, (np.ndarray, dict)) or hasattr(kind, "iloc") else setting
 
 
 def _checked_output(op: Op, out: Any) -> Array:

@@ -36,12 +36,12 @@ class View:
         return bool(np.may_share_memory(view._data, self.seen))
 
     def write(self, view: Tensor, new: Tensor) -> None:
+        if self.op is shape.broadcast_to:
+            raise GraphError("A broadcast Tensor repeats its elements, so it is read-only. Assign into a .copy().")
         if not self._is_real(view):
             return
         if self.base._data is not self.seen:
             raise diagnose.stale_view()
-        if self.op is shape.broadcast_to:
-            raise GraphError("A broadcast Tensor repeats its elements, so it is read-only. Assign into a .copy().")
         # The op, run on the elements' numbers, tells which of them the view shows.
         shown = self.op.forward(np.arange(self.seen.size).reshape(self.seen.shape), **self.settings)
         self.base._become(index.setitem(self.base.reshape(-1), new, index=(shown,)).reshape(self.seen.shape).copy())
@@ -49,7 +49,7 @@ class View:
 
     def follow(self, view: Tensor, old: Array) -> None:
         """The base has moved on from `old`."""
-        if self.seen is old and self._is_real(view):
+        if self.seen is old and (self.op is shape.broadcast_to or self._is_real(view)):
             self._read_again(view)
 
     def _read_again(self, view: Tensor) -> None:

@@ -73,6 +73,7 @@ class Lowering:
         self.aliases: dict[Variable, Alias] = {}
         self.constants: dict[Variable, Array] = {}
         self._models: dict[Variable, Array] = {}
+        self._copies: dict[Variable, Variable] = {}
         for instruction in instructions:
             count = len(self.steps)
             if not self._lowered(instruction):
@@ -199,12 +200,18 @@ class Lowering:
             return False
         factors = [self._variable(a), self._variable(b)]
         out.order = tuple(range(len(out.shape)))
-        self.steps.append(Product(out, [x if self._suits_blas(x) else self.copy(x) for x in factors]))
+        # BLAS is a third quicker if the right factor is in C order, which repays copying a small one.
+        in_order = [False, factors[1].size * 4 <= factors[0].size]
+        self.steps.append(Product(out, list(map(self._for_blas, factors, in_order))))
         return True
 
-    def _suits_blas(self, variable: Variable) -> bool:
+    def _for_blas(self, variable: Variable, in_order: bool) -> Variable:
         flags = self.model(variable).flags
-        return bool(flags.c_contiguous or flags.f_contiguous)
+        if flags.c_contiguous or (flags.f_contiguous and not in_order):
+            return variable
+        if variable not in self._copies:
+            self._copies[variable] = self.copy(variable)
+        return self._copies[variable]
 
 
 def _is_native(x: Any) -> bool:

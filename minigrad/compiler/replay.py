@@ -15,6 +15,7 @@ from minigrad.compiler.recording import Recording, ReturnedTensor
 from minigrad.compiler.source import Code, Namespace, NumPySource, fits, is_true
 from minigrad.errors import CompileError
 from minigrad.ops.op import op
+from minigrad.optim.optimizer import STEPS_BETWEEN_FLUSHES
 
 MISS: Any = object()  # A guard failed: this program is not for this call.
 EAGER: Any = object()  # A check on the values failed.
@@ -96,6 +97,11 @@ class Replay:
             for slot, value in self.recording.writes
             if not (readable and slot.expression.endswith((".applied", ".stale")))
         ]
+        for optimizer, _ in () if readable else self.inputs.captured.optimizers:
+            steps = f"{names.name(vars(optimizer))}['steps']"
+            if any(slot.expression == steps for slot, _ in self.recording.writes):
+                before, now = f"period_{len(writes)}", f"{steps} // {STEPS_BETWEEN_FLUSHES}"
+                writes = [f"{before} = {now}", *writes, f"if {now} != {before}: {names.name(optimizer)}._flush()"]
         return [*writes, f"return {names.code(mapped(returned, self.recording.result))}"]
 
     def listing(self) -> str:

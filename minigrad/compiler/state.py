@@ -80,8 +80,14 @@ class Inputs:
             return Table(self._converted(value, expression, path), kind)
         if kind in (tuple, list, dict) or hasattr(kind, "_fields"):
             keys = list(value) if kind is dict else range(len(value))
-            same = f"[*{expression}] == {names.code(keys)}" if kind is dict else f"len({expression}) == {len(value)}"
-            self.conditions.append((f"type({expression}) is {names.name(kind, kind.__name__)} and {same}", path))
+            same = (
+                f"[*{expression}] == {names.code(keys)}"
+                if kind is dict and value
+                else f"len({expression}) == {len(value)}"
+            )
+            if expression not in ("args", "kwargs"):
+                same = f"type({expression}) is {names.name(kind, kind.__name__)} and {same}"
+            self.conditions.append((same, path))
             items = [self.argument(value[key], f"{expression}[{names.code(key)}]", f"{path}[{key!r}]") for key in keys]
             return dict(zip(keys, items)) if kind is dict else getattr(kind, "_make", kind)(items)
         self.captured.bind(expression, value, path)

@@ -83,7 +83,7 @@ class Trace:
         # Errors that no op recovered from. If the function returns all the same, it caught one and took a detour.
         self.errors: list[tuple[int, Exception]] = []
         self._draws: list[tuple[Instruction, list[FrameType]]] = []
-        self._error_handling = np.geterr()
+        self._error_handling: Any = np.geterr()
         self._variables = 0
         self._seen: dict[Hashable, tuple[Variable, Any]] = {}
 

@@ -20,7 +20,9 @@ Padding: TypeAlias = tuple[tuple[int, int], ...]
 
 
 def _per_axis(name: str, value: Size, axes: int, low: int = 1) -> Shape:
-    values = tuple(value) if isinstance(value, Sequence) and not isinstance(value, str) else (value,)
+    if type(value) is int and value >= low:
+        return (value,) * axes
+    values = value if isinstance(value, (tuple, list)) else (value,)
     if len(values) not in (1, axes):
         raise SettingError(f"{name} must be one number or {axes}, but it is {value!r}.")
     return tuple([settings.count(name, each, low) for each in values]) * (axes // len(values))
@@ -166,7 +168,7 @@ def _pooling(kernel_size: Size, stride: Size | None, padding: Size, dilation: Si
     widths = _per_axis("padding", padding, 2, low=0)
     if any(2 * width > size for width, size in zip(widths, window.size)):
         raise SettingError(f"Pooling's padding {widths} must be at most half its kernel {window.size}.")
-    return window, _padding(widths, window)
+    return window, tuple(zip(widths, widths))
 
 
 def max_pool2d(x: Any, kernel_size: Size, stride: Size | None = None, padding: Size = 0, dilation: Size = 1) -> Tensor:

@@ -92,9 +92,9 @@ def embedding(indices: Any, weight: Any, padding_idx: int | None = None) -> Tens
             f"but its rows are the whole numbers from 0 to {len(weight) - 1}."
         )
     indices = indices.astype(np.intp)
-    rows: Tensor = weight[indices].copy()
+    rows = weight[indices].copy()
     if padding_idx is None:
-        return rows
+        return as_tensor(rows)
     is_padding = indices == normalize_axis_index(padding_idx, len(weight))
     return as_tensor(np.where(is_padding[..., None], rows.detach(), rows))
 

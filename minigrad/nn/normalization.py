@@ -11,13 +11,7 @@ from minigrad.autograd.tensor import Tensor, as_tensor
 from minigrad.errors import DTypeError, SettingError, ShapeError
 from minigrad.nn.layers import as_float
 from minigrad.nn.module import Buffer, Module, Parameter
-from minigrad.ops import elementwise, reduce
-
-
-def _centred_with_moments(x: Tensor, axes: Shape) -> tuple[Tensor, Tensor, Tensor]:
-    mean = reduce.mean(x, axis=axes, keepdims=True)
-    centred = x - mean
-    return centred, mean, reduce.mean(elementwise.square(centred), axis=axes, keepdims=True)
+from minigrad.ops import neural, reduce
 
 
 def _input(x: Any, *state: Any) -> Tensor:
@@ -34,7 +28,7 @@ def _shaped(name: str, values: Any, shape: Shape, x: Tensor) -> Tensor:
 
 
 def _as_shape(shape: int | Sequence[int]) -> Shape:
-    sizes = shape if isinstance(shape, Sequence) else [shape]
+    sizes = shape if isinstance(shape, (tuple, list)) else [shape]
     return tuple(settings.count("normalized_shape", size) for size in sizes)
 
 
@@ -45,8 +39,7 @@ def layer_norm(
     x, shape = _input(x, weight, bias), _as_shape(normalized_shape)
     if not shape or x.shape[-len(shape) :] != shape:
         raise ShapeError(f"LayerNorm({shape}) expects those sizes on the last axes, but got shape {x.shape}.")
-    centred, _, variance = _centred_with_moments(x, tuple(range(-len(shape), 0)))
-    out = centred * (variance + settings.number("eps", eps, low=0)) ** -0.5
+    out: Tensor = neural.standardize(x, axis=tuple(range(-len(shape), 0)), eps=settings.number("eps", eps, low=0))
     if weight is not None:
         out = out * _shaped("weight", weight, shape, x)
     return out if bias is None else out + _shaped("bias", bias, shape, x)
@@ -87,11 +80,13 @@ def batch_norm(
         raise ShapeError(f"Batch norm expects (batch, channels, ...), but got shape {x.shape}.")
 
     def per_channel(name: str, values: Any) -> Tensor:
-        return _shaped(name, values, x.shape[1:2], x).reshape((1, -1) + (1,) * (x.ndim - 2))
+        vector = _shaped(name, values, x.shape[1:2], x)
+        return vector if x.ndim == 2 else vector.reshape((-1,) + (1,) * (x.ndim - 2))
 
     scale = None if weight is None else per_channel("weight", weight)
     shift = None if bias is None else per_channel("bias", bias)
     tracked = running_mean is not None and running_var is not None
+    eps = settings.number("eps", eps, low=0)
     if tracked:
         mean, variance = per_channel("running_mean", running_mean), per_channel("running_var", running_var)
     if training:
@@ -101,15 +96,16 @@ def batch_norm(
                 f"Batch norm needs more than one value per channel in training, but got shape {x.shape}. "
                 "Use a larger batch, or model.eval() to predict."
             )
-        centred, mean, variance = _centred_with_moments(x, (0, *range(2, x.ndim)))
+        axes = (0, *range(2, x.ndim))
+        out: Tensor = neural.standardize(x, axis=axes, eps=eps)
         if tracked:
-            _track(running_mean, running_var, mean._data, variance._data * (samples / (samples - 1)), momentum)
+            unbiased = reduce.var(x._data, axis=axes, keepdims=False, ddof=1)
+            _track(running_mean, running_var, reduce.mean(x._data, axis=axes), unbiased, momentum)
     elif tracked:
-        centred = x - mean
+        out = (x - mean) * (variance + eps) ** -0.5
     else:
         raise SettingError("Outside training, batch_norm needs a running_mean and a running_var.")
-    factor = (variance + settings.number("eps", eps, low=0)) ** -0.5
-    out = centred * (factor if scale is None else factor * scale)
+    out = out if scale is None else out * scale
     return out if shift is None else out + shift
 
 
@@ -117,7 +113,7 @@ def _track(running_mean: Any, running_var: Any, mean: Any, variance: Any, moment
     if not (isinstance(running_mean, Tensor) and isinstance(running_var, Tensor)):
         raise DTypeError("In training, batch_norm updates running_mean and running_var, so they must be Tensors.")
     for running, seen in ((running_mean, mean), (running_var, variance)):
-        running.data = (1 - momentum) * running._data + momentum * seen.reshape(-1)
+        running.data = (1 - momentum) * running._data + momentum * seen
 
 
 class _BatchNorm(Module):

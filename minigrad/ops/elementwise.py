@@ -37,7 +37,7 @@ def cast(x: Array, dtype: Any) -> Array:
 @op(broadcasts=True)
 def keep(x: Array, mask: Array) -> Array:
     """`x` where `mask` is true and 0 elsewhere, even where `x` is infinite or NaN."""
-    if x.size < 256:
+    if x.size < 400:
         return np.where(mask, x, x.dtype.type(0))
     # Multiplying the bit patterns is as exact as np.where, and has no branch to mispredict.
     return (x.view(f"i{x.itemsize}") * mask).view(x.dtype)
@@ -102,7 +102,7 @@ rad2deg = _ufunc(np.rad2deg, lambda g, out, x: np.rad2deg(g))
 
 
 def _flat(g: Array, out: Array, *inputs: Array, **settings: Any) -> Array:
-    return np.zeros_like(g)
+    return np.zeros(g.shape, g.dtype)
 
 
 sign, floor, ceil, trunc, rint = (_ufunc(f, _flat) for f in (np.sign, np.floor, np.ceil, np.trunc, np.rint))
@@ -111,7 +111,7 @@ floor_divide = _ufunc(np.floor_divide, _flat, _flat)
 
 @op
 def rounded(x: Array, *, decimals: int) -> Array:
-    return np.round(x, decimals)
+    return x.round(decimals)
 
 
 rounded.defvjp(_flat)

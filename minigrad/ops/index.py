@@ -65,7 +65,7 @@ def has_mask(index: Index) -> bool:
 
 
 def _may_repeat(index: Index) -> bool:
-    return any(type(part) not in _BASIC and part.dtype != bool for part in index)
+    return not is_basic(index) and any(type(part) not in _BASIC and part.dtype != bool for part in index)
 
 
 @op
@@ -143,17 +143,23 @@ def sort(a: Array, axis: int | None = -1, kind: Any = None, *, stable: bool | No
     return take_along_axis(a, np.argsort(plain(a), axis, kind, stable=stable), axis)
 
 
-def _diagonal_index(rows: int, columns: int, offset: int) -> Index:
-    steps = np.arange(max(0, min(rows + min(offset, 0), columns - max(offset, 0))))
-    return steps + max(-offset, 0), steps + max(offset, 0)
-
-
 @op(views=True)
 def last_diagonal(x: Array, *, offset: int) -> Array:
     return x.diagonal(offset, -2, -1)
 
 
-last_diagonal.defvjp(lambda g, out, x, *, offset: Piece((..., *_diagonal_index(x.shape[-2], x.shape[-1], offset)), g))
+@op
+def on_diagonal(values: Array, *, offset: int, shape: Shape) -> Array:
+    """Matrices of zeros with `values` on one diagonal."""
+    out, count, columns = np.zeros(shape, values.dtype), values.shape[-1], shape[-1]
+    if values.size:
+        start = offset if offset >= 0 else -offset * columns
+        out.reshape((*shape[:-2], -1))[..., start :: columns + 1][..., :count] = values
+    return out
+
+
+last_diagonal.defvjp(lambda g, out, x, *, offset: on_diagonal(g, offset=offset, shape=x.shape))
+on_diagonal.defvjp(lambda g, out, values, *, offset, shape: last_diagonal(g, offset=offset))
 
 
 @implements(np.diagonal)
@@ -170,4 +176,4 @@ def _diag(v: Array, k: int = 0) -> Array:
     if v.ndim != 1:
         raise ShapeError(f"np.diag takes a vector or a matrix, but got shape {v.shape}.")
     size = len(v) + abs(k)
-    return scatter_add(v, indices=(_diagonal_index(size, size, k),), shape=(size, size))
+    return on_diagonal(v, offset=k, shape=(size, size))

@@ -20,7 +20,7 @@ def product(a: Array, b: Array) -> Array:
     rows, inner = a.shape
     if inner != len(b) or (inner == 1 and 1 in (a.size, b.size)):  # dot would scale by 0 without seeing a NaN.
         return a @ b
-    if inner > 2048 and rows < b.shape[1] <= 512:  # BLAS is up to twice as quick with the taller factor first.
+    if inner > 500 and rows < b.shape[1] <= inner // 4:  # BLAS is up to twice as quick with the taller factor first.
         return b.T.dot(a.T).T.copy()
     return a.dot(b)  # It starts sooner than @, and uses BLAS for outer products too.
 

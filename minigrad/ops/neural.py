@@ -6,7 +6,7 @@ from minigrad.arrays import Array, Axis
 from minigrad.ops.elementwise import keep, sigmoid
 from minigrad.ops.linalg import as_rows, product
 from minigrad.ops.op import op, plain
-from minigrad.ops.reduce import shifted_exp
+from minigrad.ops.reduce import mean, shifted_exp, total, var
 
 
 @op
@@ -21,8 +21,24 @@ def linear(x: Array, weight: Array, bias: Array) -> Array:
 linear.defvjp(
     lambda g, out, x, weight, bias: product(g, weight) if g.ndim == 2 else product(as_rows(g), weight).reshape(x.shape),
     lambda g, out, x, weight, bias: product(as_rows(g).T, as_rows(x)),
-    lambda g, out, x, weight, bias: np.add.reduce(as_rows(g), 0),
+    lambda g, out, x, weight, bias: total(as_rows(g), 0),
 )
+
+
+@op
+def standardize(x: Array, *, axis: Axis, eps: float) -> Array:
+    """(x - mean) / √(variance + eps)."""
+    centred = x - mean(x, axis=axis, keepdims=True)
+    centred *= 1 / np.sqrt(mean(centred * centred, axis=axis, keepdims=True) + eps)
+    return centred
+
+
+def _standardize_rule(g: Array, out: Array, x: Array, *, axis: Axis, eps: float) -> Array:
+    along_out = out * mean(g * out, axis=axis, keepdims=True) + mean(g, axis=axis, keepdims=True)
+    return (g - along_out) / np.sqrt(var(x, axis=axis, keepdims=True, ddof=0) + eps)
+
+
+standardize.defvjp(_standardize_rule)
 
 
 @op
@@ -50,11 +66,11 @@ leaky_relu.defvjp(lambda g, out, x, *, slope: _leak(g, x, slope))
 @op
 def log_softmax(x: Array, *, axis: Axis) -> Array:
     _, shifted, powers = shifted_exp(x, axis)
-    shifted -= np.log(np.maximum(np.add.reduce(powers, axis, keepdims=True), 1))
+    shifted -= np.log(np.maximum(total(powers, axis, keepdims=True), 1))
     return shifted
 
 
-log_softmax.defvjp(lambda g, out, x, *, axis: g - np.exp(out) * np.add.reduce(g, axis, keepdims=True))
+log_softmax.defvjp(lambda g, out, x, *, axis: g - np.exp(out) * total(g, axis, keepdims=True))
 
 
 @op

@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_index
 
-from minigrad.arrays import Array, Axis, Shape
+from minigrad.arrays import FLOATS, Array, Axis, Shape
 from minigrad.errors import ShapeError, UnsupportedError
 from minigrad.ops.elementwise import cast, keep, nonzero
 from minigrad.ops.index import diagonal
@@ -21,7 +21,23 @@ _least: Function = np.minimum.reduce
 
 
 def _axes(x: Array, axis: Axis) -> Shape:
-    return tuple(range(x.ndim)) if axis is None or x.ndim == 0 else normalize_axis_tuple(axis, x.ndim)
+    ndim = x.ndim
+    if axis is None or ndim == 0:
+        return tuple(range(ndim))
+    return tuple([normalize_axis_index(i, ndim) for i in (axis if isinstance(axis, tuple) else (axis,))])
+
+
+def total(x: Array, axis: Axis, keepdims: bool = False) -> Array:
+    """np.add.reduce. Over short rows or down columns that is slow, and a product with ones is several times quicker."""
+    if type(x) is np.ndarray and x.size >= 2048 and axis is not None and x.flags.c_contiguous and x.dtype in FLOATS:
+        axes, count = _axes(x, axis), _count(x, axis)
+        is_leading = axes == tuple(range(len(axes))) and 1 < count < x.size
+        if is_leading or (axes == tuple(range(x.ndim - len(axes), x.ndim)) and 1 < count <= 256):
+            ones = np.empty(count, x.dtype)
+            ones.fill(1)
+            sums = ones.dot(x.reshape(count, -1)) if is_leading else x.reshape(-1, count).dot(ones)
+            return sums.reshape([1 if i in axes else n for i, n in enumerate(x.shape) if keepdims or i not in axes])
+    return _add(x, axis, keepdims=keepdims)
 
 
 def _count(x: Array, axis: Axis) -> int:
@@ -38,7 +54,7 @@ def _restore(reduced: Array, x: Array, axis: Axis, keepdims: bool) -> Array:
 
 @op
 def sum(x: Array, *, axis: Axis = None, keepdims: bool = False) -> Array:
-    return _add(x, axis, keepdims=keepdims)
+    return total(x, axis, keepdims=keepdims)
 
 
 sum.defvjp(lambda g, out, x, *, axis=None, keepdims=False: broadcast_to(_restore(g, x, axis, keepdims), shape=x.shape))
@@ -48,16 +64,16 @@ def sum_to_shape(g: Array, shape: Shape) -> Array:
     """Undo broadcasting: an element that was used many times receives the sum of their gradients."""
     extra = g.ndim - len(shape)
     if g.shape[extra:] == shape:
-        return _add(g, tuple(range(extra)))
+        return total(g, tuple(range(extra)))
     stretched = [extra + i for i, n in enumerate(shape) if n == 1]
-    return _add(g, (*range(extra), *stretched)).reshape(shape)
+    return total(g, (*range(extra), *stretched)).reshape(shape)
 
 
 @op
 def mean(x: Array, *, axis: Axis = None, keepdims: bool = False) -> Array:
     if x.dtype.kind != "f" or x.dtype.itemsize < 4:
         return np.mean(x, axis, keepdims=keepdims)
-    return _add(x, axis, keepdims=keepdims) / _count(x, axis)
+    return total(x, axis, keepdims=keepdims) / _count(x, axis)
 
 
 mean.defvjp(
@@ -80,7 +96,7 @@ def min(x: Array, *, axis: Axis = None, keepdims: bool = False) -> Array:
 def _extreme_rule(g: Array, out: Array, x: Array, *, axis: Axis = None, keepdims: bool = False) -> Array:
     """Elements that tie for the extreme share the gradient equally."""
     winners = plain(x) == _restore(plain(out), x, axis, keepdims)
-    ties = _add(winners, axis, dtype=np.int32, keepdims=keepdims)
+    ties = np.count_nonzero(winners) if axis is None else _add(winners, axis, keepdims=keepdims)
     return keep(_restore(g / cast(ties, g.dtype), x, axis, keepdims), winners)
 
 
@@ -122,7 +138,7 @@ prod.defvjp(_prod_rule)
 @op
 def var(x: Array, *, axis: Axis, keepdims: bool, ddof: float) -> Array:
     squares = np.square(abs(_centred(x, axis)) if x.dtype.kind == "c" else _centred(x, axis))
-    return _add(squares, axis, keepdims=keepdims) / _freedom(x, axis, ddof)
+    return total(squares, axis, keepdims=keepdims) / _freedom(x, axis, ddof)
 
 
 def _centred(x: Array, axis: Axis) -> Array:
@@ -154,7 +170,7 @@ def length(x: Array, *, axis: Axis, keepdims: bool) -> Array:
     """The Euclidean norm. At 0, where it has a kink, the gradient is 0 rather than NaN."""
     if axis is None:
         return np.linalg.norm(x, axis=None, keepdims=keepdims)
-    return np.sqrt(_add(x * x, axis, keepdims=keepdims))
+    return np.sqrt(total(x * x, axis, keepdims=keepdims))
 
 
 length.defvjp(lambda g, out, x, *, axis, keepdims: x * _restore(g / nonzero(out), x, axis, keepdims))
@@ -182,20 +198,20 @@ _LOWEST = {np.dtype(t).itemsize: float(np.finfo(t).min) for t in (np.float16, np
 def softmax(x: Array, *, axis: Axis) -> Array:
     """A row of nothing but -inf gives zeros. Every other row's sum is at least 1 already."""
     powers = shifted_exp(x, axis)[2]
-    powers /= np.maximum(_add(powers, axis, keepdims=True), 1)
+    powers /= np.maximum(total(powers, axis, keepdims=True), 1)
     return powers
 
 
-softmax.defvjp(lambda g, out, x, *, axis: out * (g - _add(g * out, axis, keepdims=True)))
+softmax.defvjp(lambda g, out, x, *, axis: out * (g - total(g * out, axis, keepdims=True)))
 
 
 @op
 def log_sum_exp(x: Array, *, axis: Axis, keepdims: bool) -> Array:
     top, _, powers = shifted_exp(np.minimum(x, -_LOWEST[x.dtype.itemsize]), axis)
-    total = _add(powers, axis, keepdims=keepdims)
+    summed = total(powers, axis, keepdims=keepdims)
     # The true maximum carries the infinities, so that log never sees 0.
     top = _greatest(x, axis, keepdims=keepdims, initial=-np.inf)
-    return top + np.log(np.maximum(total, 1))
+    return top + np.log(np.maximum(summed, 1))
 
 
 log_sum_exp.defvjp(lambda g, out, x, *, axis, keepdims: _restore(g, x, axis, keepdims) * softmax(x, axis=axis))

@@ -31,10 +31,10 @@ transpose.defvjp(lambda g, out, x, *, axes: g.transpose(axes and sorted(range(x.
 
 @op(broadcasts=True, views=True)
 def broadcast_to(x: Array, *, shape: Shape) -> Array:
-    if type(x) not in (np.float32, np.float64) or math.prod(shape) > 4096:
+    if type(x) not in (np.float32, np.float64, np.ndarray) or x.ndim > len(shape) or math.prod(shape) > 4096:
         return np.broadcast_to(x, shape)
     filled = np.empty(shape, x.dtype)  # Every sum's gradient comes here, and np.broadcast_to is slow to start.
-    filled.fill(x)
+    filled[...] = x
     return filled
 
 
@@ -256,11 +256,21 @@ def _repeat(a: Array, repeats: Any, axis: int | None = None) -> Array:
     if axis is None or a.ndim == 0:
         a, axis = np.ravel(a), 0
     axis = normalize_axis_index(axis, a.ndim)
-    if np.ndim(repeats):
+    if type(repeats) is not int and np.ndim(repeats):
         return a[along(axis, a.ndim, np.repeat(np.arange(a.shape[axis]), plain(repeats)))]
-    before, size, after = a.shape[:axis], a.shape[axis], a.shape[axis + 1 :]
-    copies = broadcast_to(a.reshape((*before, size, 1, *after)), shape=(*before, size, int(repeats), *after))
-    return copy(copies.reshape((*before, size * int(repeats), *after)))
+    return repeat(a, times=int(repeats), axis=axis)
+
+
+@op
+def repeat(x: Array, *, times: int, axis: int) -> Array:
+    return x.repeat(times, axis)
+
+
+repeat.defvjp(
+    lambda g, out, x, *, times, axis: np.add.reduce(
+        g.reshape((*x.shape[: axis + 1], times, *x.shape[axis + 1 :])), axis + 1
+    )
+)
 
 
 @op

@@ -3,6 +3,7 @@
 The batch axis comes last here. Every copy then moves long unbroken runs of memory, however small the images.
 """
 
+import functools
 import itertools
 from typing import NamedTuple
 
@@ -20,10 +21,12 @@ class Window(NamedTuple):
     stride: Shape
     dilation: Shape
 
+    @functools.lru_cache(maxsize=256)  # noqa: B019
     def positions(self, lengths: Shape) -> Shape:
         """How many places the window fits in along each axis."""
         return tuple((n - d * (k - 1) - 1) // s + 1 for n, k, s, d in zip(lengths, *self))
 
+    @functools.lru_cache(maxsize=256)  # noqa: B019
     def taps(self, lengths: Shape) -> list[tuple[slice, ...]]:
         """For each element of the kernel, the index of the input elements that it meets."""
         per_axis = [
@@ -64,11 +67,11 @@ def best_tap(patches: Array) -> Array:
 
 
 def _first_only(hits: Array) -> Array:
-    firsts, seen = [hits[:, 0]], hits[:, 0]
+    firsts, seen = [hits[:, :1]], hits[:, :1]
     for tap in range(1, hits.shape[1]):
-        firsts.append(hits[:, tap] > seen)
-        seen = seen | hits[:, tap]
-    return np.stack(firsts, 1)
+        firsts.append(hits[:, tap : tap + 1] > seen)
+        seen = seen | firsts[-1]
+    return np.concatenate(firsts, 1)
 
 
 best_tap.defvjp(lambda g, out, patches: keep(g[:, None], _first_only(plain(patches) == plain(out)[:, None])))

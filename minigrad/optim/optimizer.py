@@ -13,11 +13,11 @@ from minigrad.autograd.graph import Leaf
 from minigrad.autograd.tensor import Tensor
 from minigrad.blocks import in_blocks, is_large
 from minigrad.errors import DTypeError, GraphError, SettingError, ShapeError, StateError, UnsupportedError
-from minigrad.ops.op import Operand, holds, run_whole
+from minigrad.ops.op import Operand, run_whole
 from minigrad.optim.updates import State
 
 # A dead unit's running means decay into subnormal floats, where arithmetic can be 45 times slower.
-_STEPS_BETWEEN_FLUSHES = 256
+STEPS_BETWEEN_FLUSHES = 256
 
 
 class Optimizer:
@@ -98,8 +98,11 @@ class Optimizer:
         for position, param, leaf, new, state in results:
             param._data, self.state[position], leaf.applied = new, state, True
         vars(self)["steps"] = steps = self.steps + 1
-        if any(self.state) and not holds(steps % _STEPS_BETWEEN_FLUSHES != 0):
-            self.state[:] = [{name: _flushed(value) for name, value in each.items()} for each in self.state]
+        if type(steps) is int and not steps % STEPS_BETWEEN_FLUSHES:  # A compiled step flushes after its program.
+            self._flush()
+
+    def _flush(self) -> None:
+        self.state[:] = [{name: _flushed(value) for name, value in each.items()} for each in self.state]
 
     def _guarded_update(self, param: Array, grad: Array, state: State, **options: Any) -> tuple[Array, State]:
         """A user's rule gets read-only arrays, and its result is checked."""
@@ -196,7 +199,9 @@ def _update_in_blocks(
 
 def _flushed(value: Any) -> Any:
     if getattr(value, "dtype", None) in FLOATS:
-        return value * (abs(value) >= np.finfo(value.dtype).tiny)
+        is_normal = abs(value) >= np.finfo(value.dtype).tiny
+        if np.count_nonzero(is_normal) != np.count_nonzero(value != 0):
+            return value * is_normal
     return value
 
 
