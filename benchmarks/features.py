@@ -1,5 +1,6 @@
 """The rest of what users call: importing, fit, the transforms, checkpoints, the checker and the plots."""
 
+import compileall
 import gc
 import os
 import subprocess
@@ -76,6 +77,7 @@ def fit_beside_scan(name, epochs, batches=200):
 
 
 def beside_peers():
+    compileall.compile_dir(os.path.dirname(mg.__file__), quiet=1)  # As installing it does.
     for epochs in (20, 200):
         timers = {name: partial(in_a_new_process, DIGITS, code.format(epochs)) for name, code in COLD_STARTS.items()}
         yield f"fit, digits, {epochs} epochs, cold start", "MLPClassifier", *side_by_side(timers, 3).values()

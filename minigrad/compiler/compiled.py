@@ -50,6 +50,7 @@ class Compiled:
         self.traces = 0
         self.eager_calls = 0  # Calls whose values took a path that the program does not have.
         self._replays: list[Replay] = []
+        self._just_ran: Replay | None = None
         self._retraces = 0
         self._lock = threading.Lock()
 
@@ -57,9 +58,10 @@ class Compiled:
         if is_tracing.get() or not self._lock.acquire(False):  # A program's buffers serve one call at a time.
             return self.function(*args, **kwargs)
         try:
+            self._just_ran = None
             for replay in self._replays:
                 if (result := replay.run(args, kwargs)) is not MISS:
-                    self._retraces = 0
+                    self._retraces, self._just_ran = 0, replay if replay.keeps_guards and result is not EAGER else None
                     break
             else:
                 return self._first_call(args, kwargs)
@@ -70,6 +72,11 @@ class Compiled:
             return self._eagerly(replay, args, kwargs) if result is EAGER else result
         finally:
             self._lock.release()
+
+    def _again(self, *arrays: Any) -> Any:
+        """For `fit`, between whose batches nothing can change: a call that checks only the shapes."""
+        result = self._just_ran.run(arrays, {}, True) if self._just_ran else MISS
+        return self(*arrays) if result is MISS or result is EAGER else result
 
     def _eagerly(self, replay: Replay, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A check failed, and nothing has been changed yet. The function itself has the right error or result."""

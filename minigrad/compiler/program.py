@@ -82,13 +82,17 @@ def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
         return {key: mapped(function, item) for key, item in tree.items()}
     if kind is slice:
         return slice(*mapped(function, (tree.start, tree.stop, tree.step)))
-    if kind in (tuple, list) or hasattr(kind, "_fields"):
-        items = [mapped(function, item) for item in tree]
-        return kind._make(items) if hasattr(kind, "_fields") else kind(items)
+    if kind is tuple or kind is list:
+        return kind([mapped(function, item) for item in tree])
+    if issubclass(kind, tuple) and hasattr(kind, "_make"):
+        return kind._make([mapped(function, item) for item in tree])
     return function(tree)
 
 
 def leaves(tree: Any, kind: Any = object) -> list[Any]:
-    found: list[Any] = []
-    mapped(found.append, tree)
-    return [leaf for leaf in found if isinstance(leaf, kind)]
+    of = type(tree)
+    if of is dict or of is slice:
+        tree = tree.values() if of is dict else (tree.start, tree.stop, tree.step)
+    elif of is not tuple and of is not list and not (issubclass(of, tuple) and hasattr(of, "_fields")):
+        return [tree] if isinstance(tree, kind) else []
+    return [leaf for item in tree for leaf in leaves(item, kind)]

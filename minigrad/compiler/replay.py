@@ -35,6 +35,8 @@ class Replay:
         self.recording, self.inputs, self.names = recording, recording.inputs, recording.inputs.names
         self.calls_until_kernels = calls_until_kernels
         self.conditions = self.inputs.conditions + [(each.condition, each.path) for each in self.inputs.captured.guards]
+        # After such a call every guard still holds, as it runs none of the user's code.
+        self.keeps_guards = recording.is_steady and not any(each.shape_may_vary for each in recording.instructions)
         self._build(kernels)
 
     def count_call(self) -> None:
@@ -54,7 +56,7 @@ class Replay:
         draws = any(each.function is draw or each.shape_may_vary for each in recording.instructions)
         lines = [
             "try:",
-            f"    if not ({' and '.join(condition for condition, _ in self.conditions)}): return MISS",
+            f"    if not (is_guarded or {' and '.join(condition for condition, _ in self.conditions)}): return MISS",
             *(f"    {variable.name} = {load.expression}" for variable, load in self.inputs.loads.items()),
             f"    if not ({' and '.join(shapes) or True}): return MISS",
             "except Exception: return MISS",
@@ -67,7 +69,7 @@ class Replay:
             *self._ending(names, body.borrowed, readable=False),
         ]
         names.update(MISS=MISS, EAGER=EAGER)
-        exec("\n    ".join(["def run(args, kwargs):", *lines]), names)
+        exec("\n    ".join(["def run(args, kwargs, is_guarded=False):", *lines]), names)
         self.run = names.pop("run")
 
     def _numpy_body(self) -> Body:

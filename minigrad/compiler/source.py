@@ -18,7 +18,7 @@ from minigrad.compiler.program import CheckFailed, Instruction, Variable, check,
 from minigrad.ops import linalg, shape
 from minigrad.randomness import generator
 
-_TAKEN = {*dir(builtins), *keyword.kwlist, "run", "args", "kwargs", "old", "new", "held", "stream"}
+_TAKEN = {*dir(builtins), *keyword.kwlist, "run", "args", "kwargs", "old", "new", "held", "stream", "is_guarded"}
 _ARRAYS = (np.ndarray, np.generic)
 
 
@@ -125,6 +125,14 @@ class NumPySource:
             return f"{self._operand(args[0])}.{function.__name__}({names.code(args[1])})"
         if function is check:
             return self._operand(args[0]) if args[0].size == 1 else f"{self._operand(args[0])}.all()"
+        if (
+            self.tuned
+            and function == np.add.reduce
+            and args[1:] == (None,)
+            and not instruction.options
+            and args[0].dtype == bool
+        ):
+            return f"np.intp(np.count_nonzero({names.code(args[0], self._inlined)}))"
         if self.tuned and function is np.broadcast_to and len(args) == 2:
             function, args = shape.broadcast_to.forward, args[:1]
             return f"{names.function(function)}({self._operand(args[0])}, shape={instruction.out.shape})"

@@ -33,15 +33,15 @@ class Slot:
 
     def get(self, scope: dict[str, Any]) -> Any:
         try:
-            return eval(_parsed(self.expression), scope)
+            return eval(_parsed(self.expression, "eval"), scope)
         except AttributeError:
             return UNSET
 
     def set(self, scope: dict[str, Any], value: Any) -> None:
         if value is not UNSET:
-            exec(f"{self.expression} = value", scope, {"value": value})
+            exec(_parsed(f"{self.expression} = value", "exec"), scope, {"value": value})
         elif self.get(scope) is not UNSET:
-            exec(f"del {self.expression}", scope)
+            exec(_parsed(f"del {self.expression}", "exec"), scope)
 
 
 class Load(NamedTuple):
@@ -173,5 +173,5 @@ class Inputs:
 
 
 @functools.lru_cache(maxsize=4096)
-def _parsed(expression: str) -> Any:
-    return compile(expression, "<slot>", "eval")
+def _parsed(code: str, mode: str) -> Any:
+    return compile(code, "<slot>", mode)

@@ -153,6 +153,8 @@ class Trace:
 
 
 def _overlap(a: Any, b: Any) -> bool:
+    if type(a) is np.ndarray and a.base is None:  # The usual case: a result in memory of its own.
+        return a is b or (type(b) is not np.ndarray and any(a is item for item in leaves(b)))
     return any(np.may_share_memory(x, y) for x in leaves(a, np.ndarray) for y in leaves(b, np.ndarray))
 
 

@@ -29,7 +29,7 @@ def _axes(x: Array, axis: Axis) -> Shape:
 
 def total(x: Array, axis: Axis, keepdims: bool = False) -> Array:
     """np.add.reduce. Over short rows or down columns that is slow, and a product with ones is several times quicker."""
-    if type(x) is np.ndarray and x.size >= 2048 and axis is not None and x.flags.c_contiguous and x.dtype in FLOATS:
+    if type(x) is np.ndarray and x.size > 8192 and axis is not None and x.flags.c_contiguous and x.dtype in FLOATS:
         axes, count = _axes(x, axis), _count(x, axis)
         is_leading = axes == tuple(range(len(axes))) and 1 < count < x.size
         if is_leading or (axes == tuple(range(x.ndim - len(axes), x.ndim)) and 1 < count <= 256):

@@ -76,7 +76,7 @@ class Run:
             optimizer.step()
             for tensor in tensors:
                 tensor.grad = None
-            return value._data
+            return value._data.reshape(())
 
         self.step: Callable[[Array, Array], Array] = step
         self.piece = max(2, _PIECE_BYTES // max(1, self.training[0][:1].nbytes))
@@ -132,16 +132,19 @@ class Run:
         yield from in_batches(self.training, order[-tail:], tail) if tail else ()
 
     def train_epoch(self) -> None:
-        total, lr = 0.0, self.optimizer.lr
+        step, total, lr = self.step, 0.0, self.optimizer.lr
+        again = getattr(step, "_again", step)
+        if self.first_loss is None:  # The first step creates the optimizer's state, so its program would run once.
+            step = getattr(step, "function", step)
         with np.errstate(over="ignore", invalid="ignore"):  # Divergence gets an error, not warnings first.
             for x, y in self._batches():
                 try:
-                    value = self.step(x, y).item()
+                    value, step = float(step(x, y)), again
                 except CompileError:
                     if self.fallback is None:
                         raise
-                    self.step = self.fallback  # Nobody asked to compile, so nobody should see it fail.
-                    value = self.step(x, y).item()
+                    self.step = step = again = self.fallback  # Nobody asked to compile, so nobody should see it fail.
+                    value = float(step(x, y))
                 total += value if self.is_sum else value * len(x)
                 if self.first_loss is None:
                     self.first_loss = value
