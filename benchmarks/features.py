@@ -25,7 +25,8 @@ import minigrad as mg
 from minigrad import nn, optim, plot
 from minigrad.testing import check_gradients, check_module
 
-DIGITS = "from sklearn.datasets import load_digits; import time; x, y = load_digits(return_X_y=True); x = (x / 16).astype('f')\n"
+DIGITS = "from sklearn.datasets import load_digits; import time\n"
+DIGITS += "x, y = load_digits(return_X_y=True); x = (x / 16).astype('f')\n"
 COLD_STARTS = {
     "minigrad": "import minigrad as mg; from minigrad import nn, optim\n"
     "m = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))\n"

@@ -6,6 +6,7 @@ It carries this call's real value along, so NumPy itself works out every shape a
 from __future__ import annotations
 
 import operator
+import sys
 import traceback
 from collections.abc import Hashable, Iterator, Sequence
 from functools import partial, partialmethod
@@ -19,7 +20,7 @@ from minigrad.autograd.tensor import Tensor
 from minigrad.compiler.program import Instruction, Variable, check, draw, leaves, mapped
 from minigrad.errors import CompileError, UnknownValueError
 from minigrad.ops.index import masked
-from minigrad.ops.op import Function, Op, Operand, Settings, run_whole
+from minigrad.ops.op import Function, Op, Operand, Settings
 from minigrad.randomness import drawing_from, generator
 
 # Python's operators, with the symbol and the ufunc of each.
@@ -116,7 +117,9 @@ class Trace:
             self.instructions.append(Instruction(function, symbolic[0], symbolic[1], out, is_view, not fixed_shape))
             self._seen[key] = out, value
             if function is draw:
-                self._draws.append((self.instructions[-1], [frame for frame, _ in traceback.walk_stack(None)]))
+                self._draws.append(
+                    (self.instructions[-1], [frame for frame, _ in traceback.walk_stack(sys._getframe())])
+                )
         return self._traced(*self._seen[key], tracers)
 
     def fail(self, error: Exception) -> NoReturn:
@@ -252,10 +255,7 @@ class Tracer(Operand):
         for arg in args:
             if isinstance(arg, Tensor):
                 return arg._apply(op, args, settings)
-        try:
-            return op.forward(*args, **settings)
-        except Exception as error:
-            return run_whole(error, op.forward, args, settings)
+        return op.run(args, settings)
 
     def call(self, function: Function, args: Sequence[Any], options: Settings, error: Exception | None = None) -> Any:
         """Record a function that reads values as one instruction, to be run as it is."""

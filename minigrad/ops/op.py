@@ -57,6 +57,10 @@ class Op:
         for arg in args:
             if isinstance(arg, Operand):
                 return arg._apply(self, args, settings)
+        return self.run(args, settings)
+
+    def run(self, args: Sequence[Any], settings: Settings) -> Any:
+        """The forward function, on arrays."""
         try:
             return self.forward(*args, **settings)
         except Exception as error:
