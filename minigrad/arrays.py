@@ -58,12 +58,22 @@ def _from_nested(data: Any, name: str) -> Array:
     if array.dtype.kind not in "OUS":
         raise DTypeError(f"{name} has dtype {array.dtype}. Convert it to plain numbers first.")
     # As objects, the numbers in a mixed list stay numbers, so the message can name the odd one.
-    for position, item in np.ndenumerate(np.array(data, dtype=object)):
-        if not isinstance(item, Number | np.bool_):
-            where = f" in row {position[0]}" if position else ""
-            raise DTypeError(f"{name} holds {item!r:.60}{where}, which is not a number. {_remedy(item)}")
+    odd = [pair for pair in np.ndenumerate(np.array(data, dtype=object)) if not isinstance(pair[1], Number | np.bool_)]
+    if odd:
+        # One bad cell turns a whole CSV column into text. That cell is the one to name.
+        position, item = next((pair for pair in odd if not _reads_as_a_number(pair[1])), odd[0])
+        where = f" in row {position[0]}" if position else ""
+        raise DTypeError(f"{name} holds {item!r:.60}{where}, which is not a number. {_remedy(item)}")
     numbers = np.array(array.tolist())
     return numbers.astype(np.float64) if numbers.dtype.kind == "O" else numbers
+
+
+def _reads_as_a_number(item: Any) -> bool:
+    try:
+        float(item)
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def _remedy(item: object) -> str:

@@ -196,7 +196,7 @@ def long_run(path, kill_at=None, epochs=60, lr=0.01, width=4, x=X, loss=None, **
         callback=callback,
         **options,
     )
-    return (model.state_dict(), optimizer.state_dict(), vars(history), mg.generator().random()), epochs_run
+    return (model.state_dict(), optimizer.state_dict(), dict(vars(history)), mg.generator().random()), epochs_run
 
 
 @pytest.mark.parametrize("steps_for_kernels", [run.STEPS_FOR_KERNELS, 0])

@@ -124,6 +124,7 @@ def test_a_recorded_value_cannot_become_complex_or_go_into_integers():
     [
         ([1, "2"], DTypeError, "'2' in row 1.*pd.to_numeric"),
         (pd.DataFrame({"mass": [1, 2], "sex": ["m", "f"]}), DTypeError, "column 'sex'.*get_dummies"),
+        (pd.Series(["1.5", "2", "#DIV/0!"]), DTypeError, "'#DIV/0!' in row 2"),
         ([1, None], DTypeError, "None in row 1"),
         (pd.Series(pd.to_datetime(["2020-01-01"])), DTypeError, "datetime"),
         ([[1], [1, 2]], ShapeError, "unequal length"),
