@@ -44,7 +44,7 @@ model = line(1.2, 4.1)
 optimizer = optim.SGD(model.parameters(), lr=options.lr)
 history = mg.History(path={name: [p.numpy()] for name, p in model.named_parameters()})
 for _ in range(options.epochs):
-    some_x, some_y = next(mg.batches(x, y, batch_size=5))
+    some_x, some_y = next(iter(mg.batches(x, y, batch_size=5)))
     optimizer.zero_grad()
     squared_error(model(some_x), some_y).backward()
     optimizer.step()

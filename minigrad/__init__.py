@@ -4,7 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from minigrad import autograd, errors, nn, optim
-from minigrad.autograd.tensor import Tensor, no_grad
+from minigrad.autograd.mode import no_grad
+from minigrad.autograd.tensor import Tensor
 from minigrad.autograd.transforms import grad, hessian, jacobian, value_and_grad
 from minigrad.ops.op import op
 from minigrad.ops.reduce import logsumexp

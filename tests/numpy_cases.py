@@ -99,6 +99,7 @@ for index in [
     CASES[f"assign {index!r:.30}"] = (assigning(index), fixed((3, 2, 2), np.empty((3, 2, 2))[index].shape[-1:]))
 
 CASES |= {
+    "second derivative of tanh": (lambda x: mg.grad(lambda x: mg.grad(lambda x: np.tanh(x).sum())(x).sum())(x), one()),
     "arccosh": (np.arccosh, st.tuples(S.arrays(shapes(), low=1))),
     "round": (lambda x: np.round(x, 1) + np.around(x), one()),
     "clip": (np.clip, broadcast(3)),

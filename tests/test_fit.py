@@ -47,14 +47,15 @@ def test_it_equals_a_loop_over_the_public_batches():
     fitted, _ = fit(batch_size=5)
     model, _ = fit(epochs=0)
     optimizer, seen = optim.SGD(model.parameters(), lr=0.05), []
+    loader = mg.batches(X, Y, batch_size=5)
     for _ in range(5):
-        for x, y in mg.batches(X, Y, batch_size=5):
+        for x, y in loader:
             optimizer.zero_grad()
             nn.MSELoss()(model(x), y).backward()
             optimizer.step()
             seen += list(y)
     assert_equal(model.state_dict(), fitted.state_dict())
-    assert sorted(seen[:22]) == sorted(Y) and seen[:22] != seen[22:44]
+    assert sorted(seen[:22]) == sorted(Y) and seen[:22] != seen[22:44] and len(loader) == 5
 
 
 def test_data_gives_the_same_result_however_it_is_held(tmp_path):

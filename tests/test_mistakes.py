@@ -194,6 +194,16 @@ def test_labels_may_be_whole_floats_or_a_column():
     assert len({F.cross_entropy(logits, y).item() for y in ([0, 2], [0.0, 2.0], [[0], [2]], pd.Series([0, 2]))}) == 1
 
 
+def test_pytorch_spellings_point_to_ours():
+    for mistake, words in [
+        (lambda: Tensor(1).view, "reshape"),
+        (lambda: nn.LSTM, "LSTMCell"),
+        (lambda: nn.ModuleList, "list"),
+    ]:
+        with pytest.raises(AttributeError, match=words):
+            mistake()
+
+
 def test_replacing_a_parameter_with_plain_values_is_refused():
     with pytest.raises(DTypeError, match="nn.Parameter"):
         nn.Linear(1, 1).weight = np.ones((1, 1))

@@ -61,11 +61,11 @@ def test_the_graph_shows_values_then_gradients_and_no_boxes_overlap(ax):
     loss = (h * w + np.tanh(h) * data).mean() + w
     shown = lambda: [" ".join(text.get_text().split()) for text in ax.texts if text.get_text()]
     plot.graph(loss, {r"$\oops$": w, "h": h}, ax=ax)
-    assert {r"$\oops$ 3", "h = multiply 6", "shape (100,)"} <= set(shown())
+    assert {r"$\oops$ = 3", "h: multiply = 6", "shape (100,)"} <= set(shown())
     loss.backward()
     ax.clear()
     plot.graph(loss, {r"$\oops$": w, "h": h}, ax=ax).figure.draw_without_rendering()
-    assert {r"$\oops$ 3 grad 13", "h = multiply 6 grad 3", "shape (100,)"} <= set(shown())
+    assert {r"$\oops$ = 3 grad 13", "h: multiply = 6 grad 3", "shape (100,)"} <= set(shown())
     boxes = [text.get_bbox_patch().get_window_extent() for text in ax.texts if text.get_text()]
     assert not any(a.overlaps(b) for a, b in itertools.combinations(boxes, 2))
     with pytest.raises(SettingError, match="cannot be read"):

@@ -19,10 +19,9 @@ if TYPE_CHECKING:
 
 def dropped_graph(action: str) -> GraphError:
     return GraphError(
-        f"{action} would cut this Tensor off from its graph, and its gradient would be lost. To keep the "
-        "graph, use NumPy functions on Tensors: np.exp(t) for math.exp(t), np.stack([a, b]) for np.array([a, b]) "
-        "or a list, np.dot(frame, t) for frame @ t, np.zeros_like(t) for an array to assign into. "
-        "To leave it, use t.item(), t.numpy() or t.detach()."
+        f"{action} would cut this Tensor off from its graph. To print, plot or store it, use t.item(), t.numpy() or "
+        "t.detach(). To keep the gradient, write np.exp(t) for math.exp(t), np.stack([a, b]) for np.array([a, b]) "
+        "or a list, np.dot(frame, t) for frame @ t, and np.zeros_like(t) for an array to assign into."
     )
 
 

@@ -7,8 +7,9 @@ import numpy as np
 
 from minigrad.arrays import Array
 from minigrad.autograd import diagnose
-from minigrad.autograd.graph import Node, backpropagate, recording_rules
-from minigrad.autograd.tensor import Tensor, grad_mode, wrap
+from minigrad.autograd.graph import Node, backpropagate
+from minigrad.autograd.mode import grad_mode, recording_rules
+from minigrad.autograd.tensor import Tensor, wrap
 from minigrad.errors import GraphError, ShapeError
 from minigrad.ops.op import op
 
@@ -39,8 +40,10 @@ def grad(
     for position, g in enumerate(gradients(outputs, inputs, seeds, retain, create_graph)):
         if g is None:
             raise GraphError(f"The outputs were not computed from input {position}. Leave it out of the call.")
-        with grad_mode(create_graph):
-            results.append(tie(g, inputs[position]) if create_graph and not g.requires_grad else g)
+        if create_graph and not g.requires_grad:
+            with grad_mode(True):
+                g = tie(g, inputs[position])
+        results.append(g)
     return tuple(results)
 
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Collection, Iterable, Sequence
-from contextvars import ContextVar
 from heapq import heappop, heappush
 from typing import Any
 
@@ -19,12 +18,6 @@ from minigrad.autograd import diagnose
 from minigrad.ops.index import Piece, scatter_add
 from minigrad.ops.op import Op, Settings, holds, plain
 from minigrad.ops.reduce import sum_to_shape
-
-# Whether ops are being recorded. Each thread has its own value.
-recording: ContextVar[bool] = ContextVar("recording", default=True)
-
-# Whether the rules that are running are themselves being recorded, for a higher derivative.
-recording_rules: ContextVar[bool] = ContextVar("recording_rules", default=False)
 
 # Backward frees saved arrays larger than this. Smaller ones stay, for drawing the graph afterwards.
 SMALL = 16

@@ -10,7 +10,7 @@ import numpy as np
 
 from minigrad.arrays import Array, Shape, read_only
 from minigrad.autograd import diagnose
-from minigrad.autograd.graph import recording_rules
+from minigrad.autograd.mode import recording_rules
 from minigrad.errors import ShapeError, UnsupportedError
 from minigrad.ops import elementwise, index, linalg, reduce
 from minigrad.ops import shape as shape_ops
@@ -248,6 +248,27 @@ class NumPyAPI(Operand):
         if type(ours) is Op and options.keys() == {"dtype"}:
             return ours(*[shape_ops.in_dtype(as_array(arg), options["dtype"]) for arg in args])
         return _dispatch(ufunc, None if type(ours) is Op else ours, args, options)
+
+
+def _instead(name: str, ours: str) -> property:
+    def refuse(self: Any) -> None:
+        raise AttributeError(f"A Tensor follows NumPy, so it has no .{name}. Write {ours}.")
+
+    return property(refuse)
+
+
+for _name_in_pytorch, _ours in {
+    "view": "t.reshape(...)",
+    "unsqueeze": "t[None] or np.expand_dims(t, axis)",
+    "permute": "t.transpose(...)",
+    "clone": "t.copy()",
+    "numel": "t.size",
+    "float": "t.astype(np.float32)",
+    "to": "t.astype(dtype)",
+    "cpu": "just t",
+    "requires_grad_": "t.requires_grad = True",
+}.items():
+    setattr(NumPyAPI, _name_in_pytorch, _instead(_name_in_pytorch, _ours))
 
 
 def _dispatch(function: Function, ours: Function | None, args: Any, options: Settings) -> Any:

@@ -6,24 +6,23 @@ read or saved earlier stays as it was.
 
 from __future__ import annotations
 
-import functools
-import inspect
 import warnings
 import weakref
 from collections.abc import Sequence
 from copy import deepcopy
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from minigrad.arrays import FLOATS, Array, read_only, to_array
 from minigrad.autograd import diagnose, views
-from minigrad.autograd.graph import Leaf, Node, accumulate, backpropagate, recording
+from minigrad.autograd.graph import Leaf, Node, accumulate, backpropagate
+from minigrad.autograd.mode import no_grad, recording
 from minigrad.autograd.numpy_api import NumPyAPI
 from minigrad.errors import DTypeError, GraphError, ShapeError
 from minigrad.ops import elementwise, index
-from minigrad.ops.op import F, Op, Operand, Settings, holds, run_whole
+from minigrad.ops.op import Op, Operand, Settings, holds, run_whole
 
 _AS_THEY_ARE = frozenset([float, int, bool, str, slice, type(None), type(Ellipsis)])
 _ARITHMETIC = frozenset([elementwise.add, elementwise.subtract, elementwise.multiply, elementwise.divide])
@@ -296,37 +295,6 @@ def as_tensor(data: Any, dtype: Any = None) -> Tensor:
     if dtype is None or data._data.dtype == dtype:
         return data
     return data.astype(dtype)
-
-
-class grad_mode:
-    """Turns recording on or off in this thread, for a `with` block or a decorated function."""
-
-    def __init__(self, enabled: bool) -> None:
-        self.enabled = enabled
-        self._tokens: list[Any] = []
-
-    def __enter__(self) -> None:
-        self._tokens.append(recording.set(self.enabled))
-
-    def __exit__(self, *exception: object) -> None:
-        recording.reset(self._tokens.pop())
-
-    def __call__(self, function: F) -> F:
-        if inspect.isgeneratorfunction(function):
-            raise GraphError("A generator runs after its call has returned. Put `with mg.no_grad():` inside it.")
-        enabled = self.enabled
-
-        @functools.wraps(function)
-        def decorated(*args: Any, **options: Any) -> Any:
-            with grad_mode(enabled):
-                return function(*args, **options)
-
-        return cast(F, decorated)
-
-
-def no_grad() -> grad_mode:
-    """Record nothing in this thread. Use it as `with mg.no_grad():` or as a decorator, `@mg.no_grad()`."""
-    return grad_mode(False)
 
 
 def _owned(data: Any, dtype: Any = None) -> Array:

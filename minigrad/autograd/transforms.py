@@ -13,8 +13,9 @@ import numpy as np
 from minigrad.arrays import FLOATS, Array
 from minigrad.autograd import diagnose
 from minigrad.autograd.gradients import gradients
-from minigrad.autograd.graph import Leaf, ancestry, recording
-from minigrad.autograd.tensor import Tensor, as_tensor, grad_mode, wrap
+from minigrad.autograd.graph import Leaf, ancestry
+from minigrad.autograd.mode import grad_mode, recording
+from minigrad.autograd.tensor import Tensor, as_tensor, wrap
 from minigrad.errors import DTypeError, SettingError, ShapeError
 from minigrad.ops.op import Function, holds
 from minigrad.ops.shape import stack
@@ -98,6 +99,8 @@ def _variable(value: Any) -> Tensor:
 def _as_output(value: Any) -> Tensor:
     if value is None:
         raise DTypeError("Expected a number or an array, but got None. Does the function lack a return?")
+    if isinstance(value, dict):
+        raise DTypeError("A transform works on arrays, not dicts. Use one argument per array, and argnums=(0, 1, ...).")
     if isinstance(value, list | tuple) and any(isinstance(item, Tensor | list | tuple) for item in value):
         return as_tensor(stack(*map(_as_output, value), axis=0))
     return as_tensor(value)

@@ -9,7 +9,8 @@ import numpy as np
 
 from minigrad.arrays import Array
 from minigrad.autograd import diagnose
-from minigrad.autograd.graph import Leaf, recording
+from minigrad.autograd.graph import Leaf
+from minigrad.autograd.mode import recording
 from minigrad.errors import GraphError
 from minigrad.ops import index, shape
 from minigrad.ops.op import Op, Settings

@@ -12,8 +12,6 @@ import dis
 import enum
 import functools
 import inspect
-import numbers
-import pathlib
 import types
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
@@ -23,8 +21,8 @@ from typing import Any
 import numpy as np
 
 from minigrad.autograd.tensor import Tensor
+from minigrad.compiler.allowed import FILE_METHODS, IMMUTABLE, IMPURE_NAMES, impure, is_pure, refusal
 from minigrad.compiler.source import Namespace
-from minigrad.errors import CompileError
 from minigrad.nn.module import Module, _members
 from minigrad.ops.op import Op
 from minigrad.optim import Optimizer
@@ -32,37 +30,6 @@ from minigrad.optim import Optimizer
 MAX_ARRAY_BYTES = 16 << 20
 MAX_GUARDS = 20_000
 
-_IMMUTABLE = (
-    *(numbers.Number, str, bytes, range, slice, frozenset, enum.Enum, pathlib.PurePath),
-    *(types.NoneType, types.EllipsisType, types.NotImplementedType, np.generic, np.dtype, np.ufunc, np.finfo, np.iinfo),
-    *(type(np.s_), types.UnionType, types.GenericAlias),
-)
-_PURE_MODULES: tuple[str, ...] = (
-    "builtins",
-    "math",
-    "cmath",
-    "operator",
-    "_operator",
-    "functools",
-    "_functools",
-    "itertools",
-)
-_PURE_MODULES += ("collections", "typing", "abc", "copy", "contextlib", "types", "argparse")
-_PURE_MODULES += ("numpy", "scipy.special", "scipy.linalg", "minigrad")
-_IMPURE_NAMES = {"print", "input", "open", "eval", "exec", "globals", "__import__", "breakpoint", "id", "manual_seed"}
-_IMPURE_NAMES |= {
-    "load",
-    "loadtxt",
-    "genfromtxt",
-    "fromfile",
-    "memmap",
-    "save",
-    "savez",
-    "savetxt",
-    "datetime64",
-    "fit",
-}
-_FILE_METHODS = {"read_text", "read_bytes", "write_text", "write_bytes", "tofile", "open", "exists", "stat", "touch"}
 _REFLECTION = {"getattr", "setattr", "hasattr", "vars", "__dict__", "attrgetter", "methodcaller", "__getattribute__"}
 _NEVER_IN_A_STEP = {"__init__", "__new__", "__post_init__", "__repr__", "__del__", "__getstate__", "__setstate__"}
 _NEVER_IN_A_STEP |= {
@@ -102,13 +69,13 @@ class Captured:
             self._waiting = [item for item in self._waiting if not any(item is each for each in ready)]
             for _, follow in ready:
                 follow()
-        if methods := self._mentioned & _FILE_METHODS:
-            raise _impure(f".{min(methods)}", None)
+        if methods := self._mentioned & FILE_METHODS:
+            raise impure(f".{min(methods)}", None)
 
     def require(self, condition: str, path: str, undo: Callable[[], object] | None = None) -> None:
         self.guards.append(Guard(condition, path, undo))
         if len(self.guards) > MAX_GUARDS:
-            raise _refusal(
+            raise refusal(
                 path, f"takes the values to check past {MAX_GUARDS:,}", "Keep numbers in an array or a Tensor"
             )
 
@@ -130,8 +97,8 @@ class Captured:
                 if isinstance(method, types.FunctionType | property) and not key.startswith("_"):
                     self._waiting.append((key, functools.partial(self._visit, method, f"{path}.{key}")))
         if isinstance(value, np.ufunc) and "vectorized" in value.__name__:
-            raise _impure(path, None)
-        if isinstance(value, _IMMUTABLE) or id(value) in self._visited:
+            raise impure(path, None)
+        if isinstance(value, IMMUTABLE) or id(value) in self._visited:
             return
         self._visited[id(value)] = value
         kind = type(value)
@@ -166,7 +133,7 @@ class Captured:
 
     def _array(self, array: Any, path: str) -> None:
         if array.nbytes > MAX_ARRAY_BYTES:
-            raise _refusal(path, "is too large to compare on each call", "Pass it as an argument, or make it a Tensor")
+            raise refusal(path, "is too large to compare on each call", "Pass it as an argument, or make it a Tensor")
         name, before = self.names.name(array), array.copy()
         same = f"{name}.shape == {array.shape} and {name}.tobytes() == {self.names.name(array.tobytes())}"
         self.require(
@@ -213,14 +180,14 @@ class Captured:
         while chain and isinstance(value, types.ModuleType):
             module, key, chain = value, chain[0], chain[1:]
             value, path = getattr(module, key, None), f"{path}.{key}"
-            if not _is_pure(module.__name__) and not isinstance(value, types.ModuleType):
+            if not is_pure(module.__name__) and not isinstance(value, types.ModuleType):
                 return self._entry(vars(module), key, path)
         self._visit(value, path)
 
     def _function(self, function: types.FunctionType, path: str) -> None:
         name, scope = self.names.name(function), function.__globals__
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
-        if _is_pure(scope.get("__name__")):
+        if is_pure(scope.get("__name__")):
             self._compiled_function(function, path, scope["__name__"])
             if scope["__name__"].startswith(("minigrad", "contextlib", "functools")):  # These wrap users' functions.
                 for key, cell in cells.items():
@@ -237,8 +204,8 @@ class Captured:
                 values[key] = cell.cell_contents
         for kind, key, chain in _references(function.__code__, self._mentioned):
             if kind == "import":
-                if not _is_pure(key) or key.split(".")[0] == "numpy":
-                    raise _refusal(f"`import {key}` in {path}", "hides what it uses", "Import at the top of the file")
+                if not is_pure(key) or key.split(".")[0] == "numpy":
+                    raise refusal(f"`import {key}` in {path}", "hides what it uses", "Import at the top of the file")
                 continue
             value = scope.get(key, vars(builtins).get(key)) if kind == "global" else values.get(key)
             is_module = isinstance(value, types.ModuleType)
@@ -263,15 +230,15 @@ class Captured:
         if owner is not None and not isinstance(owner, types.ModuleType):
             return self._visit(owner, path)
         module = module or getattr(function, "__module__", None) or getattr(function, "__objclass__", type).__module__
-        if not _is_pure(module) or getattr(function, "__name__", None) in _IMPURE_NAMES:
-            raise _impure(path, module)
+        if not is_pure(module) or getattr(function, "__name__", None) in IMPURE_NAMES:
+            raise impure(path, module)
 
     def _class(self, kind: type, path: str, is_called: bool = False) -> None:
         for base in kind.__mro__:
-            if _is_pure(base.__module__) and not (is_called and base.__name__ in _IMPURE_NAMES):
+            if is_pure(base.__module__) and not (is_called and base.__name__ in IMPURE_NAMES):
                 continue
             if not base.__flags__ & (1 << 9) or "__module__" not in vars(base) or base.__module__.startswith("numpy"):
-                raise _impure(path, base.__module__)
+                raise impure(path, base.__module__)
             if hash((id(base), is_called)) in self._visited:
                 continue
             self._visited[hash((id(base), is_called))] = base
@@ -292,15 +259,15 @@ class Captured:
         foreign = [
             base
             for base in kind.__mro__[:-1]
-            if not base.__module__.startswith("minigrad") and _is_pure(base.__module__)
+            if not base.__module__.startswith("minigrad") and is_pure(base.__module__)
         ]
         is_plain = all(
             base.__name__ in ("SimpleNamespace", "Namespace", "_AttributeHolder", "ABC", "Generic") for base in foreign
         )
         if not is_plain or hasattr(kind, "iloc") or not (hasattr(instance, "__dict__") or slots):
             if kind.__module__.startswith("numpy.random"):
-                raise _impure(path, kind.__module__)
-            raise _refusal(path, f"is a {kind.__name__}, whose changes cannot be seen", "Pass its data as an argument")
+                raise impure(path, kind.__module__)
+            raise refusal(path, f"is a {kind.__name__}, whose changes cannot be seen", "Pass its data as an argument")
         self._class(kind, path)
         name, attributes = self.names.name(instance), getattr(instance, "__dict__", {})
         skipped: set[str] = set()
@@ -317,7 +284,7 @@ class Captured:
             skipped = set(attributes) - kind._guarded_attributes
 
         keys = set(attributes)
-        for key, value in vars(kind).items() if not _is_pure(kind.__module__) else ():
+        for key, value in vars(kind).items() if not is_pure(kind.__module__) else ():
             if key not in keys and not key.startswith("_") and not callable(value):  # It may come to be shadowed.
                 self._waiting.append((key, functools.partial(self._entry, attributes, key, f"{path}.{key}")))
 
@@ -363,20 +330,3 @@ def _references(code: types.CodeType, mentioned: set[str]) -> Iterator[tuple[str
 
 def _same_value(a: Any, b: Any) -> bool:
     return type(a) is type(b) and repr(a) == repr(b)
-
-
-def _is_pure(module: str | None) -> bool:
-    dotted = f"{module}."
-    return dotted.startswith(tuple(f"{name}." for name in _PURE_MODULES)) and not dotted.startswith("numpy.random.")
-
-
-def _impure(path: str, module: str | None) -> CompileError:
-    if "random" in str(module) or "random" in path:
-        return _refusal(path, "draws random numbers that a program would freeze", "Call mg.generator() in the function")
-    return _refusal(
-        path, "may have effects, or results that a program would freeze", "Call it outside, and pass the result in"
-    )
-
-
-def _refusal(path: str, problem: str, rewrite: str) -> CompileError:
-    return CompileError(f"Cannot compile this function: {path} {problem}. {rewrite}.")

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from minigrad.arrays import FLOATS, Array, Shape
-from minigrad.compiler import kernels, tracer
+from minigrad.compiler import kernels, program
 from minigrad.compiler.program import Instruction, Variable, check, leaves
 from minigrad.compiler.source import loop_dtypes, ufunc_of
 from minigrad.ops.elementwise import keep
@@ -113,13 +113,13 @@ class Lowering:
             return True
         if out.weak or not all(map(_is_native, arrays)):
             return False
-        if function in tracer.VIEWS:
+        if function in program.VIEWS:
             return self._view(instruction)
         if function in (operator.matmul, np.matmul) and not instruction.options:
             return self._product(out, *args)
         if getattr(function, "__self__", None) in _IDENTITIES and function.__name__ == "reduce":
             return self._reduce(out, function.__self__, *args, **instruction.options)  # type: ignore[attr-defined]
-        if function is tracer.astype:
+        if function is program.astype:
             return (args[0].dtype.kind != "f" or out.dtype.kind in "fb") and self._map(out, None, args[:1], [out.dtype])
         if function is keep.forward or (function is np.where and len(args) == 3):
             operands = args if function is np.where else (args[1], args[0], 0)

@@ -3,14 +3,56 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from minigrad.arrays import Array
 from minigrad.ops.op import Function, Settings
 from minigrad.randomness import generator
+
+# Python's operators, with the symbol and the ufunc of each.
+OPERATORS: dict[Any, tuple[str, np.ufunc]] = {
+    operator.add: ("+", np.add),
+    operator.sub: ("-", np.subtract),
+    operator.mul: ("*", np.multiply),
+    operator.truediv: ("/", np.divide),
+    operator.floordiv: ("//", np.floor_divide),
+    operator.mod: ("%", np.remainder),
+    operator.pow: ("**", np.power),
+    operator.matmul: ("@", np.matmul),
+    operator.and_: ("&", np.bitwise_and),
+    operator.or_: ("|", np.bitwise_or),
+    operator.xor: ("^", np.bitwise_xor),
+    operator.lt: ("<", np.less),
+    operator.le: ("<=", np.less_equal),
+    operator.gt: (">", np.greater),
+    operator.ge: (">=", np.greater_equal),
+    operator.eq: ("==", np.equal),
+    operator.ne: ("!=", np.not_equal),
+    operator.neg: ("-", np.negative),
+    operator.pos: ("+", np.positive),
+    operator.invert: ("~", np.invert),
+    operator.abs: ("abs", np.absolute),
+}
+
+
+def reshape(x: Array, shape: Any) -> Array:
+    return x.reshape(shape)
+
+
+def transpose(x: Array, axes: Any) -> Array:
+    return x.transpose(axes)
+
+
+def astype(x: Array, dtype: Any) -> Array:
+    return x.astype(dtype)
+
+
+VIEWS = {reshape, transpose, operator.getitem, np.broadcast_to, np.flip}
 
 
 class Variable:

@@ -11,7 +11,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from minigrad.autograd.graph import Leaf, Node, recording
+from minigrad.autograd.graph import Leaf, Node
+from minigrad.autograd.mode import recording
 from minigrad.autograd.tensor import Tensor
 from minigrad.autograd.transforms import inside_transform
 from minigrad.autograd.views import live_views

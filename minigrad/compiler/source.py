@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.compiler import tracer
+from minigrad.compiler import program
 from minigrad.compiler.program import CheckFailed, Instruction, Variable, check, draw, leaves
 from minigrad.ops import linalg, shape
 from minigrad.randomness import generator
@@ -119,9 +119,9 @@ class NumPySource:
         if function is operator.getitem:
             parts = args[1] if type(args[1]) is tuple and len(args[1]) > 1 else [args[1]]
             return f"{self._operand(args[0])}[{', '.join(map(self._index, parts))}]"
-        if function is tracer.transpose and args[1] == (1, 0):
+        if function is program.transpose and args[1] == (1, 0):
             return f"{self._operand(args[0])}.T"
-        if function in (tracer.reshape, tracer.transpose, tracer.astype):
+        if function in (program.reshape, program.transpose, program.astype):
             return f"{self._operand(args[0])}.{function.__name__}({names.code(args[1])})"
         if function is check:
             return self._operand(args[0]) if args[0].size == 1 else f"{self._operand(args[0])}.all()"
@@ -141,8 +141,8 @@ class NumPySource:
         elif self.tuned and instruction.out.shape and not instruction.options:
             args = _with_typed_constants(instruction)
 
-        if function in tracer.OPERATORS:
-            symbol = tracer.OPERATORS[function][0]
+        if function in program.OPERATORS:
+            symbol = program.OPERATORS[function][0]
             if symbol == "abs":
                 return f"abs({names.code(args[0], self._inlined)})"
             return symbol + self._operand(args[0]) if len(args) == 1 else f" {symbol} ".join(map(self._operand, args))
@@ -168,7 +168,7 @@ class NumPySource:
 
 def ufunc_of(instruction: Instruction) -> np.ufunc | None:
     """The elementwise ufunc that an instruction calls, if it calls one."""
-    function: Any = tracer.OPERATORS.get(instruction.function, (None, instruction.function))[1]
+    function: Any = program.OPERATORS.get(instruction.function, (None, instruction.function))[1]
     is_elementwise = isinstance(function, np.ufunc) and function.nout == 1 and function.signature is None
     is_plain = not instruction.options and len(leaves(instruction.args)) == len(instruction.args)
     return (

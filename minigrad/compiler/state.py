@@ -7,20 +7,21 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.arrays import to_array
+from minigrad.arrays import Array, to_array
 from minigrad.autograd.graph import Leaf
 from minigrad.autograd.tensor import Tensor
 from minigrad.compiler.guards import Captured
 from minigrad.compiler.program import Variable, leaves
-from minigrad.compiler.tracer import Table, Trace, Tracer
+from minigrad.compiler.tracer import Trace, Tracer
 from minigrad.errors import CompileError
+from minigrad.ops.op import Op, Operand, Settings
 
 UNSET: Any = object()
 
@@ -42,6 +43,40 @@ class Slot:
             exec(_parsed(f"{self.expression} = value", "exec"), scope, {"value": value})
         elif self.get(scope) is not UNSET:
             exec(_parsed(f"del {self.expression}", "exec"), scope)
+
+
+class Table(Operand):
+    """A list or a pandas object among the arguments. It can go wherever data goes, and has no methods of its own."""
+
+    __slots__ = ("kind", "tracer")
+    __hash__ = None  # type: ignore[assignment]
+    __array_ufunc__ = None
+
+    def __init__(self, tracer: Tracer, kind: type) -> None:
+        self.tracer, self.kind = tracer, kind
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self.kind
+
+    def __eq__(self, other: Any) -> Any:
+        return NotImplemented if isinstance(other, Tensor) else self.tracer._unknown("Comparing a list or a table")
+
+    __ne__ = __eq__
+
+    def _plain(self) -> Array:
+        return self.tracer._plain()
+
+    def _apply(self, op: Op, args: Sequence[Any], settings: Settings) -> Any:
+        return op(*[arg.tracer if type(arg) is Table else arg for arg in args], **settings)
+
+    def __len__(self) -> int:
+        return len(self.tracer)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(self.kind, name):
+            raise AttributeError(name)
+        self.tracer.trace.fail(CompileError(f"A list or pandas argument has no .{name} here. Pass an ndarray."))
 
 
 class Load(NamedTuple):

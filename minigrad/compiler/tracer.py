@@ -17,36 +17,23 @@ import numpy as np
 
 from minigrad.arrays import Array, read_only
 from minigrad.autograd.tensor import Tensor
-from minigrad.compiler.program import Instruction, Variable, check, draw, leaves, mapped
+from minigrad.compiler.program import (
+    OPERATORS,
+    VIEWS,
+    Instruction,
+    Variable,
+    astype,
+    check,
+    draw,
+    leaves,
+    mapped,
+    reshape,
+    transpose,
+)
 from minigrad.errors import CompileError, UnknownValueError
 from minigrad.ops.index import masked
 from minigrad.ops.op import Function, Op, Operand, Settings
 from minigrad.randomness import drawing_from, generator
-
-# Python's operators, with the symbol and the ufunc of each.
-OPERATORS: dict[Any, tuple[str, np.ufunc]] = {
-    operator.add: ("+", np.add),
-    operator.sub: ("-", np.subtract),
-    operator.mul: ("*", np.multiply),
-    operator.truediv: ("/", np.divide),
-    operator.floordiv: ("//", np.floor_divide),
-    operator.mod: ("%", np.remainder),
-    operator.pow: ("**", np.power),
-    operator.matmul: ("@", np.matmul),
-    operator.and_: ("&", np.bitwise_and),
-    operator.or_: ("|", np.bitwise_or),
-    operator.xor: ("^", np.bitwise_xor),
-    operator.lt: ("<", np.less),
-    operator.le: ("<=", np.less_equal),
-    operator.gt: (">", np.greater),
-    operator.ge: (">=", np.greater_equal),
-    operator.eq: ("==", np.equal),
-    operator.ne: ("!=", np.not_equal),
-    operator.neg: ("-", np.negative),
-    operator.pos: ("+", np.positive),
-    operator.invert: ("~", np.invert),
-    operator.abs: ("abs", np.absolute),
-}
 
 _ABOUT_SHAPES = {np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj, np.may_share_memory}
 _LIKE = {np.zeros_like, np.ones_like, np.empty_like}
@@ -59,19 +46,6 @@ _REWRITES = {
 }
 
 
-def reshape(x: Array, shape: Any) -> Array:
-    return x.reshape(shape)
-
-
-def transpose(x: Array, axes: Any) -> Array:
-    return x.transpose(axes)
-
-
-def astype(x: Array, dtype: Any) -> Array:
-    return x.astype(dtype)
-
-
-VIEWS = {reshape, transpose, operator.getitem, np.broadcast_to, np.flip}
 _FIXED_SHAPE = {*OPERATORS, *VIEWS, astype, check, draw, np.count_nonzero, np.stack, np.concatenate, np.clip}
 
 
@@ -372,37 +346,3 @@ for _function in OPERATORS:
         setattr(
             Tracer, f"__i{_name}__", partialmethod(lambda self, f, other: _operate_in_place(f, self, other), _function)
         )
-
-
-class Table(Operand):
-    """A list or a pandas object among the arguments. It can go wherever data goes, and has no methods of its own."""
-
-    __slots__ = ("kind", "tracer")
-    __hash__ = None  # type: ignore[assignment]
-    __array_ufunc__ = None
-
-    def __init__(self, tracer: Tracer, kind: type) -> None:
-        self.tracer, self.kind = tracer, kind
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return self.kind
-
-    def __eq__(self, other: Any) -> Any:
-        return NotImplemented if isinstance(other, Tensor) else self.tracer._unknown("Comparing a list or a table")
-
-    __ne__ = __eq__
-
-    def _plain(self) -> Array:
-        return self.tracer._plain()
-
-    def _apply(self, op: Op, args: Sequence[Any], settings: Settings) -> Any:
-        return op(*[arg.tracer if type(arg) is Table else arg for arg in args], **settings)
-
-    def __len__(self) -> int:
-        return len(self.tracer)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(self.kind, name):
-            raise AttributeError(name)
-        self.tracer.trace.fail(CompileError(f"A list or pandas argument has no .{name} here. Pass an ndarray."))

@@ -51,7 +51,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """PyTorch's containers are not needed here."""
+    """What to use in place of PyTorch's names."""
     if name in ("ModuleList", "ModuleDict", "ParameterList", "ParameterDict"):
         raise AttributeError(f"minigrad has no {name}: a Module finds what is in a plain list or dict.")
+    if name in ("LSTM", "GRU"):
+        raise AttributeError(f"minigrad has no {name}. Call nn.{name}Cell in a loop over the time steps.")
     raise AttributeError(f"module 'minigrad.nn' has no attribute {name!r}")

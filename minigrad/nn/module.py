@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from minigrad.arrays import FLOATS, to_array
 from minigrad.autograd import diagnose
-from minigrad.autograd.tensor import Tensor, as_tensor, no_grad
+from minigrad.autograd.mode import no_grad
+from minigrad.autograd.tensor import Tensor, as_tensor
 from minigrad.errors import DTypeError, MinigradError, StateError
 
 
@@ -147,7 +148,8 @@ class Module:
                 continue
             first, earlier = loaded.setdefault(id(tensor), (name, values))
             if values.shape != tensor.shape:
-                problems.append(f"misshapen: {name} is {values.shape}, but the model has {tensor.shape}")
+                hint = " (weights are outputs by inputs: pass its .T)" if values.T.shape == tensor.shape else ""
+                problems.append(f"misshapen: {name} is {values.shape}, but the model has {tensor.shape}{hint}")
             elif earlier is not values and not np.array_equal(earlier, values, equal_nan=True):
                 problems.append(f"conflicting: {name} and {first} are one tied weight, but their values differ")
         if problems:

@@ -59,10 +59,23 @@ sigmoid.defvjp(lambda g, out, x: g * out * (1 - out))
 @op
 def tanh_slope(g: Array, y: Array) -> Array:
     """The rule for y = tanh(x). As one op and not three, it halves the graph of a second derivative."""
-    return g * (1 - y * y)
+    return (1 - y * y) * g
 
 
-tanh_slope.defvjp(lambda h, out, g, y: tanh_slope(h, y), lambda h, out, g, y: h * g * y * -2)
+@op
+def tanh_bend(h: Array, g: Array, y: Array) -> Array:
+    """The rule for `tanh_slope`'s y."""
+    return h * g * y * -2
+
+
+def _tanh_bend_rule(k: Array, out: Array, h: Array, g: Array, y: Array) -> tuple[Array, ...]:
+    k = k * -2
+    scaled = k * y
+    return scaled * g, scaled * h, k * h * g
+
+
+tanh_slope.defvjp(lambda h, out, g, y: tanh_slope(h, y), lambda h, out, g, y: tanh_bend(h, g, y))
+tanh_bend.defvjp_joint(_tanh_bend_rule)
 
 
 add = _ufunc(np.add, lambda g, out, x, y: g, lambda g, out, x, y: g, forward=operator.add)

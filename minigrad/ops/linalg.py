@@ -8,11 +8,6 @@ from minigrad.arrays import Array
 from minigrad.ops.op import as_array, implements, op
 
 
-@op(numpy=np.matmul, broadcasts=True)
-def matmul(a: Array, b: Array) -> Array:
-    return product(a, b)
-
-
 def product(a: Array, b: Array) -> Array:
     """a @ b, by whichever NumPy call is quickest."""
     if type(a) is not np.ndarray or type(b) is not np.ndarray or a.ndim != 2 or b.ndim != 2:
@@ -23,6 +18,10 @@ def product(a: Array, b: Array) -> Array:
     if inner > 500 and rows < b.shape[1] <= inner // 4:  # BLAS is up to twice as quick with the taller factor first.
         return b.T.dot(a.T).T.copy()
     return a.dot(b)  # It starts sooner than @, and uses BLAS for outer products too.
+
+
+matmul = op(numpy=np.matmul, broadcasts=True)(product)
+matmul.name = "matmul"
 
 
 def _matmul_left_rule(g: Array, out: Array, a: Array, b: Array) -> Array:

@@ -292,6 +292,8 @@ def _diff(a: Array, n: int = 1, axis: int = -1, prepend: Array = None, append: A
 def _norm(x: Array, ord: Any = None, axis: Axis = None, keepdims: bool = False) -> Array:
     if x.dtype.kind != "f":
         x = abs(x).astype(float)
+    if not x.size:
+        np.linalg.norm(plain(x), ord, axis)  # Which empty norms are errors depends on NumPy's version.
     if ord is None and axis is None:
         return length(x, axis=None, keepdims=keepdims)
     axes = _axes(x, axis)

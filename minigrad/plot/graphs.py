@@ -93,7 +93,7 @@ def _boxes(nodes: list[Node], named: Mapping[str, Tensor]) -> list[_Box]:
                 inputs.append(constant)
             elif parent is not None:
                 inputs.append(boxes[parent])
-        title = [" = ".join(filter(None, [name, node.op.name])) if node.parents else name or "leaf"]
+        title = [": ".join(filter(None, [name, node.op.name])) if node.parents else name or "leaf"]
         value = node.out if node.parents else values.get(node)
         lines = (
             title + [_shown(value)] * (value is not None) + ([] if node.grad is None else [f"grad {_shown(node.grad)}"])

@@ -10,7 +10,8 @@ from matplotlib.ticker import MaxNLocator
 
 from minigrad import settings
 from minigrad.arrays import Array
-from minigrad.autograd.tensor import Tensor, no_grad
+from minigrad.autograd.mode import no_grad
+from minigrad.autograd.tensor import Tensor
 from minigrad.errors import DataError, SettingError, ShapeError
 from minigrad.nn import Module
 from minigrad.plot import canvas
@@ -55,6 +56,7 @@ def loss_surface(
     """Contours of the loss over two scalar parameters, with the others as they are. The model is left unchanged.
 
     parameters: two names, each with an index if it holds several numbers. A model with just two needs none.
+    ranges: (low, high) for the first, drawn across, and for the second. For a line those are bias, then weight.
     history: from `fit(..., record_path=True)`, to draw the descent.
     """
     twin, (x, y) = copy.deepcopy(model).eval(), checked_examples({"x": x, "y": y})

@@ -12,8 +12,9 @@ import numpy as np
 
 from minigrad.arrays import Array
 from minigrad.autograd.gradients import gradients
-from minigrad.autograd.graph import Leaf, Node, ancestry, backpropagate, recording
-from minigrad.autograd.tensor import Tensor, grad_mode, wrap
+from minigrad.autograd.graph import Leaf, Node, ancestry, backpropagate
+from minigrad.autograd.mode import grad_mode, recording
+from minigrad.autograd.tensor import Tensor, wrap
 from minigrad.errors import NonFiniteError
 
 TensorFunction: TypeAlias = Callable[..., Tensor]

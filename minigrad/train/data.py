@@ -15,15 +15,25 @@ from minigrad.randomness import generator
 _CHUNK_BYTES = 1 << 18
 
 
-def batches(*data: Any, batch_size: int, shuffle: bool = True) -> Iterator[tuple[Array, ...]]:
-    """One epoch of batches, as a tuple of ndarrays each. The last may be short.
+class batches:
+    """Batches of examples, as a tuple of ndarrays each. Every loop over it is one epoch, shuffled afresh.
 
     >>> [y.tolist() for x, y in batches(np.eye(3), [0, 1, 2], batch_size=2, shuffle=False)]
     [[0, 1], [2]]
     """
-    arrays = aligned({f"Argument {i + 1}": each for i, each in enumerate(data)})
-    order = generator().permutation(len(arrays[0])) if shuffle else np.arange(len(arrays[0]))
-    return in_batches(arrays, order, settings.count("batch_size", batch_size))
+
+    def __init__(self, *data: Any, batch_size: int, shuffle: bool = True) -> None:
+        self._arrays = aligned({f"Argument {i + 1}": each for i, each in enumerate(data)})
+        self._size, self._shuffle = settings.count("batch_size", batch_size), shuffle
+
+    def __len__(self) -> int:
+        return -(-len(self._arrays[0]) // self._size)
+
+    def __iter__(self) -> Iterator[tuple[Array, ...]]:
+        count = len(self._arrays[0])
+        return in_batches(
+            self._arrays, generator().permutation(count) if self._shuffle else np.arange(count), self._size
+        )
 
 
 def in_batches(arrays: Sequence[Array], order: Array, size: int) -> Iterator[tuple[Array, ...]]:

@@ -9,7 +9,8 @@ import numpy as np
 
 from minigrad import settings
 from minigrad.arrays import Array
-from minigrad.autograd.tensor import Tensor, grad_mode
+from minigrad.autograd.mode import grad_mode
+from minigrad.autograd.tensor import Tensor
 from minigrad.errors import DivergenceError, DTypeError, NonFiniteError, SettingError, ShapeError
 from minigrad.nn import Module
 from minigrad.optim import Optimizer

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from minigrad.arrays import Array
-from minigrad.autograd.tensor import Tensor, no_grad
+from minigrad.autograd.mode import no_grad
+from minigrad.autograd.tensor import Tensor
 from minigrad.errors import CheckpointError, SettingError
 from minigrad.nn import Module
 from minigrad.randomness import generator

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minigrad.arrays import Array, read_only
-from minigrad.autograd.tensor import Tensor, as_tensor, no_grad, wrap
+from minigrad.autograd.mode import no_grad
+from minigrad.autograd.tensor import Tensor, as_tensor, wrap
 from minigrad.compiler import compile
 from minigrad.errors import CompileError, NonFiniteError, SettingError
 from minigrad.nn import BatchNorm1d, BatchNorm2d, Buffer, Linear, Module, Sequential
