@@ -1,8 +1,10 @@
 """A compiled function matches eager, retraces, or raises."""
 
 import copy
+import gc
 import random
 import time
+import tracemalloc
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -350,6 +352,16 @@ def test_large_products_and_long_sums_keep_their_digits(compile, dtype):
     f = lambda a, b: (np.tanh(a @ b / 250).T @ a, (Tensor(a) * a).sum(), np.exp(-b).max(0))
     for found, expected in zip(compile(f)(a, b), f(a, b)):
         assert_allclose(found, expected, rtol=20 * np.finfo(dtype).eps, strict=True)
+
+
+def test_a_program_keeps_none_of_the_traced_values():
+    compiled, x = mg.compile(lambda x: np.sin(np.sin(x) * 2).sum(), backend="numpy"), np.ones(1_000_000)
+    tracemalloc.start()
+    compiled(x)
+    gc.collect()
+    kept = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert kept < x.nbytes / 4
 
 
 def test_the_program_prints_as_numpy():

@@ -121,6 +121,7 @@ def _record(
         outcome.failure = error
     finally:
         is_tracing.reset(token)
+        trace.forget_values()
         trace.generator.bit_generator.state = stream
         for tensor, node, origin in tensors:
             tensor._node = node

@@ -96,6 +96,10 @@ class Trace:
                 )
         return self._traced(*self._seen[key], tracers)
 
+    def forget_values(self) -> None:
+        """A program outlives its trace, and must not keep every intermediate array of that one call alive."""
+        self._seen, self._draws, self.errors = {}, [], []
+
     def fail(self, error: Exception) -> NoReturn:
         self.errors.append((len(self.instructions), error))
         raise error

@@ -96,7 +96,9 @@ def _boxes(nodes: list[Node], named: Mapping[str, Tensor]) -> list[_Box]:
         title = [": ".join(filter(None, [name, node.op.name])) if node.parents else name or "leaf"]
         value = node.out if node.parents else values.get(node)
         lines = (
-            title + [f"= {_shown(value)}"] * (value is not None) + ([] if node.grad is None else [f"grad {_shown(node.grad)}"])
+            title
+            + [f"= {_shown(value)}"] * (value is not None)
+            + ([] if node.grad is None else [f"grad {_shown(node.grad)}"])
         )
         boxes[node] = _Box(lines, "op" if node.parents else "leaf", inputs)
     return list(boxes.values())
