@@ -222,6 +222,7 @@ def test_fifty_steps(name, data, schedules, clip):
 
 
 def test_weights_go_to_pytorch_and_back_through_safetensors(tmp_path):
+    import safetensors.numpy
     import safetensors.torch
 
     make = lambda nn: nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.Flatten(), nn.Linear(8, 3))
