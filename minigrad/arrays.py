@@ -25,6 +25,10 @@ def to_array(data: Any, dtype: Any = None, name: str = "The data") -> Array:
     return array.astype(array.dtype.newbyteorder("=") if dtype is None else dtype, copy=False)
 
 
+def broadcasts_to(shape: Shape, target: Shape) -> bool:
+    return len(shape) <= len(target) and all(n in (1, m) for n, m in zip(reversed(shape), reversed(target)))
+
+
 def read_only(array: Array) -> Array:
     """A view through which the array cannot be changed."""
     if type(array) is not np.ndarray:

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.arrays import Array
+from minigrad.arrays import Array, broadcasts_to
 from minigrad.autograd import diagnose
 from minigrad.ops.index import Piece, scatter_add
 from minigrad.ops.op import Op, Settings, holds, plain
@@ -199,8 +199,7 @@ def _fitted(g: Any, value: Array, op: Op, position: int) -> Array:
     if not hasattr(g, "dtype") or g.dtype.kind == "c":
         raise diagnose.not_a_gradient(op, position, g)
     if g.shape != value.shape:
-        aligned = zip(reversed(value.shape), reversed(g.shape))
-        if not op.broadcasts or g.ndim < value.ndim or any(n != 1 and n != m for n, m in aligned):
+        if not (op.broadcasts and broadcasts_to(value.shape, g.shape)):
             raise diagnose.wrong_shape(op, position, g.shape, value.shape)
         g = sum_to_shape(g, value.shape)
     return g if g.dtype == value.dtype else g.astype(value.dtype)

@@ -33,6 +33,10 @@ def compile(function: Function, *, backend: str | None = None) -> Compiled:
     return Compiled(function, backend)
 
 
+def has_fast_extra() -> bool:
+    return all(map(importlib.util.find_spec, ("numba", "scipy")))
+
+
 class Compiled:
     """What `mg.compile` returns. Print it to read its latest program."""
 
@@ -117,8 +121,7 @@ class Compiled:
 
     def _add(self, recording: Any) -> Replay:
         self.traces += 1
-        is_installed = all(map(importlib.util.find_spec, ("numba", "scipy")))
-        wants_kernels = self.backend == "numba" or (self.backend is None and is_installed)
+        wants_kernels = self.backend == "numba" or (self.backend is None and has_fast_extra())
         is_first = not any(replay.recording.is_steady for replay in self._replays)
         now = wants_kernels and recording.is_steady and (self.backend == "numba" or is_first)
         replay = Replay(recording, kernels=now, calls_until_kernels=_CALLS_BEFORE_KERNELS * (wants_kernels and not now))

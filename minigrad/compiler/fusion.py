@@ -62,12 +62,11 @@ def loops(group: Group, lowering: Lowering, pointer: Callable[[Variable], Pointe
         return len(statements) - 1
 
     def access(variable: Variable, reduced: Shape | None = None) -> Access:
-        model, root = lowering.model(variable), lowering.root(variable)
-        offset = (model.ctypes.data - lowering.model(root).ctypes.data) // model.itemsize
+        model = lowering.model(variable)
         if reduced is not None and model.ndim < len(shape):
             model = np.expand_dims(model, reduced)
         strides = tuple(stride // model.itemsize for stride in np.broadcast_to(model, shape).strides)
-        return Access(pointer(root), offset, strides)
+        return Access(pointer(lowering.root(variable)), lowering.offset(variable), strides)
 
     def value(operand: Any, dtype: Any) -> int:
         if type(operand) is not Variable:

@@ -82,6 +82,11 @@ class Lowering:
     def root(self, variable: Variable) -> Variable:
         return self.aliases[variable].root if variable in self.aliases else variable
 
+    def offset(self, variable: Variable) -> int:
+        """How many elements into its root's memory a variable starts."""
+        model, root = self.model(variable), self.model(self.root(variable))
+        return int((model.ctypes.data - root.ctypes.data) // model.itemsize)
+
     def model(self, variable: Variable) -> Array:
         """An array that is laid out as the variable will be. NumPy then does all the arithmetic on strides."""
         if variable not in self._models:

@@ -20,7 +20,7 @@ from minigrad.compiler import kernels
 from minigrad.compiler.fusion import Group, fuse, loops
 from minigrad.compiler.kernels import Gemm, Pointer
 from minigrad.compiler.lowering import Call, Check, Lowering, Product
-from minigrad.compiler.program import Variable
+from minigrad.compiler.program import Variable, draw
 from minigrad.compiler.recording import Recording
 from minigrad.compiler.source import NumPySource, fits
 
@@ -124,12 +124,7 @@ class _Schedule:
         """Arithmetic on Python numbers, such as step counts, goes first, so that it splits no kernel."""
         step = group.steps[0]
         is_early = type(step) is Call and step.operands and all(x.weak and x in self.in_python for x in step.operands)
-        if (
-            is_early
-            and step.out.weak
-            and not step.instruction.shape_may_vary
-            and step.instruction.function.__name__ != "draw"
-        ):
+        if is_early and step.out.weak and not step.instruction.shape_may_vary and step.instruction.function is not draw:
             self._call(step)
             return True
         return False
@@ -233,12 +228,10 @@ class _Schedule:
         self.lines.append(f"if not {call}: raise CheckFailed")
 
     def _gemm(self, step: Product, pointer: Any) -> Gemm:
-        factors, lowering = [], self.lowering
-        for variable in step.operands:
-            model, root = lowering.model(variable), lowering.root(variable)
-            offset = (model.ctypes.data - lowering.model(root).ctypes.data) // model.itemsize
-            factors.append((pointer(root), offset, not model.flags.c_contiguous))
-        a, b = (variable.shape for variable in step.operands)
-        return Gemm(
-            a[0] if len(a) == 2 else 1, a[-1], b[1] if len(b) == 2 else 1, factors[0], factors[1], pointer(step.out)
+        lowering = self.lowering
+        left, right = (
+            (pointer(lowering.root(x)), lowering.offset(x), not lowering.model(x).flags.c_contiguous)
+            for x in step.operands
         )
+        a, b = (variable.shape for variable in step.operands)
+        return Gemm(a[0] if len(a) == 2 else 1, a[-1], b[1] if len(b) == 2 else 1, left, right, pointer(step.out))

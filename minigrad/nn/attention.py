@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from minigrad import settings
+from minigrad.arrays import broadcasts_to
 from minigrad.autograd.tensor import Tensor, as_tensor
 from minigrad.errors import DTypeError, SettingError, ShapeError
 from minigrad.nn.activations import softmax
@@ -45,7 +46,7 @@ def scaled_dot_product_attention(
 
 
 def _additive(mask: Tensor, scores: Tensor) -> Any:
-    if mask.ndim > scores.ndim or any(n not in (1, m) for n, m in zip(mask.shape[::-1], scores.shape[::-1])):
+    if not broadcasts_to(mask.shape, scores.shape):
         raise ShapeError(f"attn_mask has shape {mask.shape}, which does not broadcast to {scores.shape}.")
     if mask.dtype.kind == "b":
         return np.where(mask._data, scores.dtype.type(0), scores.dtype.type(-np.inf))

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from minigrad import settings
-from minigrad.arrays import Array, Shape
+from minigrad.arrays import Array, Shape, broadcasts_to
 from minigrad.autograd.tensor import Tensor, as_tensor
 from minigrad.errors import DataError, ShapeError
 from minigrad.nn.activations import log_softmax, softplus
@@ -89,7 +89,7 @@ def _weights(weight: Any, like: Tensor, name: str) -> Tensor:
     weight = as_tensor(weight, like.dtype)
     if _differ_by_a_column(weight.shape, like.shape):
         return weight.reshape(like.shape)  # type: ignore[no-any-return]
-    if weight.ndim > like.ndim or any(n not in (1, m) for n, m in zip(weight.shape[::-1], like.shape[::-1])):
+    if not broadcasts_to(weight.shape, like.shape):
         raise ShapeError(f"{name} has shape {weight.shape}, which does not broadcast to {like.shape}.")
     return weight  # type: ignore[no-any-return]
 

@@ -51,7 +51,7 @@ def check_gradients(
     constants = {position for position, rule in enumerate(rules) if rule is None}
 
     def case(arguments: Sequence[Any], variation: int) -> Case:
-        names = (required + optional + [f"args[{i}]" for i in range(len(arguments))])[: len(arguments)]
+        names = _argument_names(required + optional, len(arguments))
         arguments = [_as_float64(argument) for argument in arguments]
         moving = [i for i, argument in enumerate(arguments) if _is_float(argument) and i not in constants]
 
@@ -107,7 +107,7 @@ def check_module(module: Module, *inputs: Any, order: int = 1, seed: int = 0, ex
     required, optional = positional_names(twin.forward) or ([], [])
 
     def case(arguments: Sequence[Any], variation: int) -> Case:
-        names = (required + optional + [f"args[{i}]" for i in range(len(arguments))])[: len(arguments)]
+        names = _argument_names(required + optional, len(arguments))
         arguments = [_as_float64(argument) for argument in arguments]
         moving = [i for i, argument in enumerate(arguments) if _is_float(argument)]
         training, shift = variation % 3 < 2, 0.3 * (variation % 2)  # Weights of exactly 0 or 1 can hide a bug.
@@ -246,6 +246,10 @@ def _oracle_gradients(oracle: Function, arguments: Sequence[Any], moving: Sequen
     if len(found) != len(shapes) or any(g.shape not in ((), shape) for g, shape in zip(found, shapes)):
         raise ShapeError(f"The oracle must return gradients of shapes {shapes}, not {[g.shape for g in found]}.")
     return [np.broadcast_to(g, shape) for g, shape in zip(found, shapes)]
+
+
+def _argument_names(declared: list[str], count: int) -> list[str]:
+    return (declared + [f"args[{i}]" for i in range(count)])[:count]
 
 
 def _as_float64(argument: Any) -> Any:

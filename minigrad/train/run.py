@@ -1,6 +1,5 @@
 """The state of a training run: stepping it an epoch at a time, measuring it, and putting it back."""
 
-import importlib.util
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ import numpy as np
 from minigrad.arrays import Array, read_only
 from minigrad.autograd.mode import no_grad
 from minigrad.autograd.tensor import Tensor, as_tensor, wrap
-from minigrad.compiler import compile
+from minigrad.compiler.compiled import compile, has_fast_extra
 from minigrad.errors import CompileError, NonFiniteError, SettingError
 from minigrad.nn import BatchNorm1d, BatchNorm2d, Buffer, Linear, Module, Sequential
 from minigrad.optim import Optimizer
@@ -117,7 +116,7 @@ class Run:
         if not self.in_pieces and (wanted or (wanted is None and is_ours and steps >= STEPS_FOR_REPLAY)):
             # What kernels save per step grows with the model, and they take a few seconds to build.
             repaid = steps * (1 + sum(tensor.size for tensor in self.tensors) / 30_000) >= STEPS_FOR_KERNELS
-            has_numba = repaid and all(map(importlib.util.find_spec, ("numba", "scipy")))
+            has_numba = repaid and has_fast_extra()
             self.fallback = None if wanted else self.step
             self.step = compile(self.step, backend="numba" if has_numba else "numpy")
 
