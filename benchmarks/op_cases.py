@@ -60,6 +60,10 @@ OPS = {name: (f"np.{name}(x)", None, rule) for name, rule in UNARY.items()} | {
     "inv": ("np.linalg.inv(a)", None, "-o.T @ g @ o.T"),
     "slogdet": ("np.linalg.slogdet(a)[1]", None, "g * np.linalg.inv(a).T"),
     "cholesky": ("np.linalg.cholesky(a)", None, "np.tril((w := np.linalg.inv(o)).T @ np.tril(o.T @ g) @ w)"),
-    "interp": ("np.interp(v, [0, 0.5, 1], [0, 1, 0])", None, "g * np.array([2.0, -2])[np.searchsorted([0.5], v)]"),
-    "polyval": ("np.polyval([1.0, 2, 3], v)", None, "g * np.polyval([2.0, 2], v)"),
+    "interp": (
+        "np.interp(v, np.array([0, 0.5, 1]), np.array([0.0, 1, 0]))",
+        None,
+        "g * np.array([2.0, -2])[np.searchsorted([0.5], v)]",
+    ),
+    "polyval": ("np.polyval(np.array([1.0, 2, 3]), v)", None, "g * np.polyval([2.0, 2], v)"),
 }

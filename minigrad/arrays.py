@@ -13,11 +13,16 @@ Shape: TypeAlias = tuple[int, ...]
 Axis: TypeAlias = int | tuple[int, ...] | None
 
 FLOATS = frozenset([np.dtype(np.float32), np.dtype(np.float64)])
+_PLAIN = FLOATS | {np.dtype(np.int64), np.dtype(bool)}
+
+# glibc hands large freed blocks back to the system, and a training step then spends up to half its time
+# faulting them in again. Once it has seen a block this large freed, it keeps smaller ones for reuse.
+np.empty(30 << 20, np.uint8)
 
 
 def to_array(data: Any, dtype: Any = None, name: str = "The data") -> Array:
     """A new numeric ndarray from a list, scalar, array, Series or DataFrame."""
-    if type(data) is np.ndarray and data.dtype in FLOATS:
+    if type(data) is np.ndarray and data.dtype in _PLAIN:
         return np.array(data, dtype)
     array = _from_pandas(data, name) if hasattr(data, "iloc") else _from_nested(data, name)
     if array.dtype.kind == "c" and dtype is not None and np.dtype(dtype).kind != "c":

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "minigrad"
-ORDER = ["errors", "oracles", "arrays", "blocks", "settings", "randomness", "ops", "autograd", "nn", "optim"]
+ORDER = ["errors", "oracles", "arrays", "settings", "randomness", "ops", "autograd", "nn", "optim"]
 ORDER += ["compiler", "train", "explain", "plot", "testing"]
 
 

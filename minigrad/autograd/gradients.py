@@ -69,7 +69,7 @@ def gradients(
 
 def _rejoined(value: Array, node: Node | None) -> Array:
     """A saved array as the Tensor that it was in the forward pass."""
-    return value if value is None or type(value) in (int, float, bool) else wrap(value, node)
+    return wrap(value, node) if hasattr(value, "dtype") else value
 
 
 def _shape(value: Any) -> Any:

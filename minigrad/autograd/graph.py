@@ -51,9 +51,10 @@ class Node:
             self.out = self.out.shape
         elif not self.keeps_grad:
             self.grad = g
-        for position, value in enumerate(self.inputs):
-            if getattr(value, "size", 0) > SMALL:
-                self.inputs[position] = value.shape
+        inputs = self.inputs
+        for position, value in enumerate(inputs):
+            if type(value) is np.ndarray and value.size > SMALL:
+                inputs[position] = value.shape
 
 
 class Leaf(Node):
@@ -107,12 +108,13 @@ def backpropagate(
         if node.spent:
             raise diagnose.spent_graph(node.op)
 
-        op, inputs, out = node.op, node.inputs, node.out
+        op, inputs, out, settings = node.op, node.inputs, node.out, node.settings
         selected |= op.selects
         if as_tensor is not None:
             inputs, out = list(map(as_tensor, inputs, parents)), as_tensor(out, node)
+        arguments = (g, out, *inputs)
         try:
-            joint = op.joint_rule and op.joint_rule(g, out, *inputs, **node.settings)
+            joint = op.joint_rule and op.joint_rule(*arguments, **settings)
             for position, parent in enumerate(parents):
                 if parent is None or (useful is not None and parent not in useful):
                     continue
@@ -123,12 +125,12 @@ def backpropagate(
                 elif (rule := op.rules[position]) is None:
                     continue
                 else:
-                    share = rule(g, out, *inputs, **node.settings)
+                    share = rule(*arguments, **settings)
                 value = inputs[position]
                 if type(share) is Piece:
                     pieces.setdefault(parent, (value, []))[1].append(share)
                     share = None
-                elif getattr(share, "shape", None) != value.shape or share.dtype != value.dtype:
+                elif getattr(share, "shape", None) != value.shape or share.dtype is not value.dtype:
                     share = _fitted(share, value, op, position)
                 if parent in gradients:
                     gradients[parent] = _sum(gradients[parent], share)

@@ -24,7 +24,8 @@ from minigrad.errors import DTypeError, GraphError, ShapeError
 from minigrad.ops import elementwise, index
 from minigrad.ops.op import Op, Operand, Settings, holds, run_whole
 
-_AS_THEY_ARE = frozenset([float, int, bool, str, slice, type(None), type(Ellipsis)])
+# Types whose values cannot change, and so need no copy.
+_AS_THEY_ARE = frozenset([float, int, bool, np.float32, np.float64, str, slice, type(None), type(Ellipsis)])
 _ARITHMETIC = frozenset([elementwise.add, elementwise.subtract, elementwise.multiply, elementwise.divide])
 
 

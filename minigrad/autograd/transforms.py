@@ -17,8 +17,8 @@ from minigrad.autograd.graph import Leaf, ancestry
 from minigrad.autograd.mode import grad_mode, recording
 from minigrad.autograd.tensor import Tensor, as_tensor, wrap
 from minigrad.errors import DTypeError, SettingError, ShapeError
+from minigrad.ops.assemble import stack
 from minigrad.ops.op import Function, holds
-from minigrad.ops.shape import stack
 
 Argnums: TypeAlias = int | Sequence[int]
 Derivative: TypeAlias = Callable[[Tensor, list[Tensor], bool], list[Tensor]]

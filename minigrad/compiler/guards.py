@@ -277,7 +277,7 @@ class Captured:
             skipped = {"training"}
         elif isinstance(instance, Optimizer):
             self.optimizers.append((instance, path))
-            skipped = _OPTIMIZER_STATE | {"_setting_names"}
+            skipped = _OPTIMIZER_STATE | {"_setting_names", "_joined"}
         elif isinstance(instance, Op):
             skipped = set(attributes) - {"forward", "rules", "joint_rule"}
         elif hasattr(kind, "_guarded_attributes"):

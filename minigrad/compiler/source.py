@@ -15,7 +15,7 @@ import numpy as np
 
 from minigrad.compiler import program
 from minigrad.compiler.program import CheckFailed, Instruction, Variable, check, draw, leaves
-from minigrad.ops import linalg, shape
+from minigrad.ops import quick
 from minigrad.randomness import generator
 
 _TAKEN = {*dir(builtins), *keyword.kwlist, "run", "args", "kwargs", "old", "new", "held", "stream", "is_guarded"}
@@ -134,10 +134,9 @@ class NumPySource:
         ):
             return f"np.intp(np.count_nonzero({names.code(args[0], self._inlined)}))"
         if self.tuned and function is np.broadcast_to and len(args) == 2:
-            function, args = shape.broadcast_to.forward, args[:1]
-            return f"{names.function(function)}({self._operand(args[0])}, shape={instruction.out.shape})"
+            return f"{names.function(quick.broadcast_to)}({self._operand(args[0])}, {instruction.out.shape})"
         if self.tuned and function in (operator.matmul, np.matmul) and not instruction.options:
-            function = linalg.product
+            function = quick.product
         elif self.tuned and instruction.out.shape and not instruction.options:
             args = _with_typed_constants(instruction)
 

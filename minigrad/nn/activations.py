@@ -8,7 +8,8 @@ from minigrad.autograd.tensor import Tensor
 from minigrad.errors import SettingError
 from minigrad.nn.layers import as_float
 from minigrad.nn.module import Module
-from minigrad.ops import elementwise, neural, normal, reduce
+from minigrad.ops import elementwise, neural, normal
+from minigrad.ops import softmax as softmax_ops
 from minigrad.ops.op import Op
 
 
@@ -39,9 +40,7 @@ def leaky_relu(x: Any, negative_slope: float = 0.01) -> Tensor:
 
 def elu(x: Any, alpha: float = 1.0) -> Tensor:
     """x above 0, and alpha * (exp(x) - 1) elsewhere."""
-    x = as_float(x)
-    below = _run(elementwise.expm1, elementwise.keep(x, x <= 0))
-    return relu(x) + (below if alpha == 1 else settings.number("alpha", alpha) * below)
+    return _run(neural.elu, x, alpha=settings.number("alpha", alpha))
 
 
 def silu(x: Any) -> Tensor:
@@ -71,12 +70,12 @@ def softplus(x: Any, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
 
 def softmax(x: Any, axis: int = -1) -> Tensor:
     """exp(x), scaled to add up to 1 along an axis. A row that is all -inf gives zeros."""
-    return _run(reduce.softmax, x, axis=axis)
+    return _run(softmax_ops.softmax, x, axis=axis)
 
 
 def log_softmax(x: Any, axis: int = -1) -> Tensor:
     """log(softmax(x)), without overflow or underflow."""
-    return _run(neural.log_softmax, x, axis=axis)
+    return _run(softmax_ops.log_softmax, x, axis=axis)
 
 
 class Sigmoid(Module):

@@ -12,7 +12,7 @@ from minigrad.autograd.tensor import Tensor, as_tensor
 from minigrad.errors import SettingError, ShapeError
 from minigrad.nn.layers import as_float, uniform_parameter
 from minigrad.nn.module import Module
-from minigrad.ops import shape, windows
+from minigrad.ops import assemble, windows
 from minigrad.ops.windows import Window
 
 Size: TypeAlias = int | Sequence[int]
@@ -36,7 +36,8 @@ def _window(size: Size, stride: Size, dilation: Size, axes: int) -> Window:
 
 def _padding(padding: Size | str, window: Window) -> Padding:
     if not isinstance(padding, str):
-        return tuple((n, n) for n in _per_axis("padding", padding, len(window.size), low=0))
+        widths = _per_axis("padding", padding, len(window.size), low=0)
+        return tuple(zip(widths, widths))
     if settings.choice("padding", padding, ("same", "valid")) == "same" and max(window.stride) > 1:
         raise SettingError('padding="same" needs a stride of 1. Give the padding as a number.')
     totals = [d * (k - 1) if padding == "same" else 0 for k, d in zip(window.size, window.dilation)]
@@ -49,16 +50,15 @@ def _patches(name: str, x: Tensor, window: Window, padding: Padding, fill: float
     if x.ndim not in (axes + 1, axes + 2):
         layout = "channels, length" if axes == 1 else "channels, height, width"
         raise ShapeError(f"{name} expects (batch, {layout}) or ({layout}), but got shape {x.shape}.")
-    lengths = tuple(n + sum(both) for n, both in zip(x.shape[-axes:], padding))
-    if min(window.positions(lengths)) < 1:
+    padded = x[None] if x.ndim == axes + 1 else x
+    if any(map(any, padding)):
+        padded = assemble.pad(padded, widths=((0, 0), (0, 0), *padding), value=fill)
+    if min(windows.positions(window, padded.shape[2:])) < 1:
         raise ShapeError(
             f"{name}'s kernel {window.size} with dilation {window.dilation} does not fit in shape {x.shape}. "
             "Use a smaller kernel or more padding."
         )
-    x = x[..., None] if x.ndim == axes + 1 else x.transpose((*range(1, x.ndim), 0))
-    if any(map(any, padding)):
-        x = shape.pad(x, widths=((0, 0), *padding, (0, 0)), value=fill)
-    return windows.unfold(x, window=window)  # type: ignore[no-any-return]
+    return windows.unfold(padded, window=window)  # type: ignore[no-any-return]
 
 
 def _batch_first(out: Tensor, like: Tensor) -> Tensor:
@@ -166,7 +166,7 @@ class Conv2d(_Conv):
 def _pooling(kernel_size: Size, stride: Size | None, padding: Size, dilation: Size) -> tuple[Window, Padding]:
     window = _window(kernel_size, kernel_size if stride is None else stride, dilation, 2)
     widths = _per_axis("padding", padding, 2, low=0)
-    if any(2 * width > size for width, size in zip(widths, window.size)):
+    if any(widths) and any(2 * width > size for width, size in zip(widths, window.size)):
         raise SettingError(f"Pooling's padding {widths} must be at most half its kernel {window.size}.")
     return window, tuple(zip(widths, widths))
 

@@ -12,7 +12,7 @@ from minigrad.autograd.tensor import Tensor, as_tensor
 from minigrad.errors import DataError, DTypeError, ShapeError
 from minigrad.nn import init
 from minigrad.nn.module import Module, Parameter
-from minigrad.ops import neural
+from minigrad.ops import linalg
 from minigrad.ops.op import holds
 from minigrad.randomness import generator
 
@@ -44,7 +44,7 @@ def linear(x: Any, weight: Any, bias: Any = None) -> Tensor:
         bias = as_tensor(bias, dtype)
         if bias._data.shape != shape[:1]:
             raise ShapeError(f"A weight of shape {shape} needs a bias of shape {shape[:1]}, not {bias.shape}.")
-    return Tensor._apply(x, neural.linear, (x, weight, bias), {})
+    return Tensor._apply(x, linalg.linear, (x, weight, bias), {})
 
 
 def _wrong_features(shape: Shape, weight: Shape) -> ShapeError:

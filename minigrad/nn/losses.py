@@ -11,7 +11,7 @@ from minigrad.errors import DataError, ShapeError
 from minigrad.nn.activations import log_softmax, softplus
 from minigrad.nn.layers import as_float
 from minigrad.nn.module import Module
-from minigrad.ops import elementwise, neural, reduce
+from minigrad.ops import elementwise, neural, quick, reduce
 from minigrad.ops.op import holds
 
 _REDUCTIONS = ("mean", "sum", "none")
@@ -67,9 +67,7 @@ def huber_loss(
     """Half the squared error up to `delta`, and a straight line beyond."""
     prediction, target = _paired(prediction, target)
     delta = settings.number("delta", delta, low=1e-300)
-    error = prediction - target
-    clipped = error.clip(-delta, delta)
-    losses = clipped * (error - 0.5 * clipped)
+    losses = neural.huber(prediction - target, delta=delta)
     return _reduced(losses if weight is None else losses * _paired(losses, weight)[1], reduction)
 
 
@@ -104,7 +102,7 @@ def binary_cross_entropy(probability: Any, target: Any, weight: Any = None, *, r
         raise DataError(
             f"A wrong prediction has rounded to exactly 0 or 1, so its loss and gradient are lost. {use_logits}"
         )
-    losses = (target - 1) * elementwise.log1p(is_one - p) - target * (p + is_zero).log()
+    losses = neural.log_loss(p, target)
     return _reduced(losses if weight is None else losses * _weights(weight, p, "weight"), reduction)
 
 
@@ -135,9 +133,7 @@ def _one_hot(labels: Array, shape: Shape, axis: int, ignore_index: int) -> tuple
             "The classes go on axis 1, after the batch."
         )
     labels = labels.reshape((*shape[:axis], 1, *shape[axis + 1 :]))
-    numbers = np.arange(classes)
-    chosen = labels == (numbers if len(shape) <= 2 else numbers.reshape((-1,) + (1,) * (len(shape) - 2)))
-    ignored = labels == ignore_index
+    chosen, ignored = quick.one_hot(labels, classes, axis), labels == ignore_index
     if 0 <= ignore_index < classes:
         chosen &= ~ignored
     used = np.count_nonzero(chosen)

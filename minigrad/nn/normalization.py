@@ -6,18 +6,20 @@ from typing import Any
 import numpy as np
 
 from minigrad import settings
-from minigrad.arrays import Shape
-from minigrad.autograd.tensor import Tensor, as_tensor
+from minigrad.arrays import Array, Shape
+from minigrad.autograd.tensor import Tensor, as_tensor, wrap
 from minigrad.errors import DTypeError, SettingError, ShapeError
 from minigrad.nn.layers import as_float
 from minigrad.nn.module import Buffer, Module, Parameter
-from minigrad.ops import neural, reduce
+from minigrad.ops import neural
 
 
 def _input(x: Any, *state: Any) -> Tensor:
     """The input, in the dtype of the layer's first parameter or buffer."""
-    first = next((each for each in state if each is not None), None)
-    return as_float(x) if first is None else as_tensor(x, as_float(first).dtype)
+    for each in state:
+        if each is not None:
+            return as_tensor(x, as_float(each).dtype)
+    return as_float(x)
 
 
 def _shaped(name: str, values: Any, shape: Shape, x: Tensor) -> Tensor:
@@ -29,7 +31,14 @@ def _shaped(name: str, values: Any, shape: Shape, x: Tensor) -> Tensor:
 
 def _as_shape(shape: int | Sequence[int]) -> Shape:
     sizes = shape if isinstance(shape, (tuple, list)) else [shape]
-    return tuple(settings.count("normalized_shape", size) for size in sizes)
+    return tuple([settings.count("normalized_shape", size) for size in sizes])
+
+
+def _standardized(x: Tensor, axes: Shape, eps: float) -> tuple[Tensor, Array, Array]:
+    """With the mean and the variance that it used."""
+    mean = wrap(neural.average(x._data, axes))
+    variance = neural.variance(x, mean, axes=axes)
+    return neural.standardize(x, mean, variance, axes=axes, eps=eps), mean._data, variance._data
 
 
 def layer_norm(
@@ -39,7 +48,7 @@ def layer_norm(
     x, shape = _input(x, weight, bias), _as_shape(normalized_shape)
     if not shape or x.shape[-len(shape) :] != shape:
         raise ShapeError(f"LayerNorm({shape}) expects those sizes on the last axes, but got shape {x.shape}.")
-    out: Tensor = neural.standardize(x, axis=tuple(range(-len(shape), 0)), eps=settings.number("eps", eps, low=0))
+    out = _standardized(x, tuple(range(-len(shape), 0)), settings.number("eps", eps, low=0))[0]
     if weight is not None:
         out = out * _shaped("weight", weight, shape, x)
     return out if bias is None else out + _shaped("bias", bias, shape, x)
@@ -87,8 +96,6 @@ def batch_norm(
     shift = None if bias is None else per_channel("bias", bias)
     tracked = running_mean is not None and running_var is not None
     eps = settings.number("eps", eps, low=0)
-    if tracked:
-        mean, variance = per_channel("running_mean", running_mean), per_channel("running_var", running_var)
     if training:
         samples = x.size // x.shape[1]
         if samples < 2:
@@ -96,12 +103,11 @@ def batch_norm(
                 f"Batch norm needs more than one value per channel in training, but got shape {x.shape}. "
                 "Use a larger batch, or model.eval() to predict."
             )
-        axes = (0, *range(2, x.ndim))
-        out: Tensor = neural.standardize(x, axis=axes, eps=eps)
+        out, batch_mean, batch_variance = _standardized(x, (0, *range(2, x.ndim)), eps)
         if tracked:
-            unbiased = reduce.var(x._data, axis=axes, keepdims=False, ddof=1)
-            _track(running_mean, running_var, reduce.mean(x._data, axis=axes), unbiased, momentum)
+            _track(running_mean, running_var, batch_mean, batch_variance * (samples / (samples - 1)), momentum)
     elif tracked:
+        mean, variance = per_channel("running_mean", running_mean), per_channel("running_var", running_var)
         out = (x - mean) * (variance + eps) ** -0.5
     else:
         raise SettingError("Outside training, batch_norm needs a running_mean and a running_var.")
@@ -112,8 +118,11 @@ def batch_norm(
 def _track(running_mean: Any, running_var: Any, mean: Any, variance: Any, momentum: Any) -> None:
     if not (isinstance(running_mean, Tensor) and isinstance(running_var, Tensor)):
         raise DTypeError("In training, batch_norm updates running_mean and running_var, so they must be Tensors.")
+    if not running_mean.shape == running_var.shape == (mean.size,):
+        shapes = f"{running_mean.shape} and {running_var.shape}"
+        raise ShapeError(f"running_mean and running_var need shape ({mean.size},), but they have {shapes}.")
     for running, seen in ((running_mean, mean), (running_var, variance)):
-        running.data = (1 - momentum) * running._data + momentum * seen
+        running.data = (1 - momentum) * running._data + momentum * seen.reshape(-1)
 
 
 class _BatchNorm(Module):

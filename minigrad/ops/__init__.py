@@ -1,5 +1,17 @@
 """Ops by topic. Importing a topic registers its functions with NumPy's dispatch."""
 
-from minigrad.ops import contract, elementwise, index, linalg, neural, numeric, queries, reduce, shape
+from minigrad.ops import assemble, contract, elementwise, index, linalg, norm, numeric, queries, reduce, shape, softmax
 
-__all__ = ["contract", "elementwise", "index", "linalg", "neural", "numeric", "queries", "reduce", "shape"]
+__all__ = [
+    "assemble",
+    "contract",
+    "elementwise",
+    "index",
+    "linalg",
+    "norm",
+    "numeric",
+    "queries",
+    "reduce",
+    "shape",
+    "softmax",
+]

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.arrays import Array
+from minigrad.arrays import FLOATS, Array
 from minigrad.errors import UnsupportedError
+from minigrad.ops import quick
 from minigrad.ops.op import Function, Op, as_operand, implements, op, plain
 
 
@@ -37,7 +38,7 @@ def cast(x: Array, dtype: Any) -> Array:
 @op(broadcasts=True)
 def keep(x: Array, mask: Array) -> Array:
     """`x` where `mask` is true and 0 elsewhere, even where `x` is infinite or NaN."""
-    if x.size < 400:
+    if x.size < 400 or x.dtype not in FLOATS:
         return np.where(mask, x, x.dtype.type(0))
     # Multiplying the bit patterns is as exact as np.where, and has no branch to mispredict.
     return (x.view(f"i{x.itemsize}") * mask).view(x.dtype)
@@ -49,8 +50,8 @@ keep.defvjp(lambda g, out, x, mask: keep(g, mask), None)
 @op
 def sigmoid(x: Array) -> Array:
     """1 / (1 + exp(-x)), in a form that cannot overflow."""
-    small = np.exp(-abs(x))
-    return np.maximum(small, x >= 0) / (1 + small)
+    odds = np.exp(quick.minimum(x, 40))  # By 40 the result has rounded to 1.
+    return odds / (1 + odds)
 
 
 sigmoid.defvjp(lambda g, out, x: g * out * (1 - out))
@@ -174,7 +175,15 @@ def _logaddexp_rule(g: Array, out: Array, x: Array, y: Array) -> tuple[Array, Ar
     return g * sigmoid(gap), g * sigmoid(-gap)
 
 
-logaddexp = _ufunc(np.logaddexp)
+def _logaddexp(x: Array, y: Array) -> Array:
+    """NumPy's own has no vector loop."""
+    if getattr(x, "size", 1) + getattr(y, "size", 1) < 500 or np.result_type(x, y) not in FLOATS:
+        return np.logaddexp(x, y)
+    high, limit = np.maximum(x, y), np.finfo(np.result_type(x, y)).max
+    return high + np.log1p(np.exp(np.minimum(x, y) - high.clip(-limit, limit)))  # Clipped, to avoid inf - inf.
+
+
+logaddexp = _ufunc(np.logaddexp, forward=_logaddexp)
 logaddexp.defvjp_joint(_logaddexp_rule)
 
 
@@ -184,8 +193,10 @@ def _if_greater(g: Array, x: Array, y: Array) -> Array:
     return keep(g, x >= y) / ((x == y) + np.int8(1))
 
 
-maximum = _ufunc(np.maximum, lambda g, out, x, y: _if_greater(g, x, y), lambda g, out, x, y: _if_greater(g, y, x))
-minimum = _ufunc(np.minimum, lambda g, out, x, y: _if_greater(g, y, x), lambda g, out, x, y: _if_greater(g, x, y))
+maximum = _ufunc(np.maximum, forward=quick.maximum)
+minimum = _ufunc(np.minimum, forward=quick.minimum)
+maximum.defvjp(lambda g, out, x, y: _if_greater(g, x, y), lambda g, out, x, y: _if_greater(g, y, x))
+minimum.defvjp(lambda g, out, x, y: _if_greater(g, y, x), lambda g, out, x, y: _if_greater(g, x, y))
 
 
 @op(broadcasts=True)

@@ -133,9 +133,9 @@ def take_along_axis(arr: Array, indices: Array, axis: int | None = -1) -> Array:
             f"take_along_axis needs integer indices with {arr.ndim} axes, "
             f"but got {indices.dtype} of shape {indices.shape}."
         )
-    index = [np.arange(n).reshape((n,) + (1,) * (arr.ndim - 1 - i)) for i, n in enumerate(arr.shape)]
-    index[normalize_axis_index(axis, arr.ndim)] = plain(indices)
-    return arr[tuple(index)]
+    axis, last = normalize_axis_index(axis, arr.ndim), arr.ndim - 1
+    index = [plain(indices) if i == axis else np.arange(n)[:, *[None] * (last - i)] for i, n in enumerate(arr.shape)]
+    return getitem(as_array(arr), index=tuple(index))
 
 
 @implements(np.sort)
@@ -177,3 +177,20 @@ def _diag(v: Array, k: int = 0) -> Array:
         raise ShapeError(f"np.diag takes a vector or a matrix, but got shape {v.shape}.")
     size = len(v) + abs(k)
     return on_diagonal(v, offset=k, shape=(size, size))
+
+
+def _triangle(m: Array, k: int) -> Array:
+    if not m.ndim:
+        raise ShapeError("np.tril and np.triu take a matrix, but got a scalar.")
+    rows, columns = (2 * m.shape)[-2:]
+    return np.arange(k, rows + k)[:, None] >= np.arange(columns)
+
+
+@implements(np.tril)
+def _tril(m: Array, k: int = 0) -> Array:
+    return keep(m, _triangle(m, k))
+
+
+@implements(np.triu)
+def _triu(m: Array, k: int = 0) -> Array:
+    return keep(m, ~_triangle(m, k - 1))

@@ -5,20 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minigrad.arrays import Array
-from minigrad.ops.op import as_array, implements, op
-
-
-def product(a: Array, b: Array) -> Array:
-    """a @ b, by whichever NumPy call is quickest."""
-    if type(a) is not np.ndarray or type(b) is not np.ndarray or a.ndim != 2 or b.ndim != 2:
-        return a @ b
-    rows, inner = a.shape
-    if inner != len(b) or (inner == 1 and 1 in (a.size, b.size)):  # dot would scale by 0 without seeing a NaN.
-        return a @ b
-    if inner > 500 and rows < b.shape[1] <= inner // 4:  # BLAS is up to twice as quick with the taller factor first.
-        return b.T.dot(a.T).T.copy()
-    return a.dot(b)  # It starts sooner than @, and uses BLAS for outer products too.
-
+from minigrad.ops.op import Operand, as_array, implements, op
+from minigrad.ops.quick import product, total
 
 matmul = op(numpy=np.matmul, broadcasts=True)(product)
 matmul.name = "matmul"
@@ -29,6 +17,8 @@ def _matmul_left_rule(g: Array, out: Array, a: Array, b: Array) -> Array:
         return g[..., None] * b
     if a.ndim == 1:
         return (b @ g[..., None])[..., 0]
+    if b.ndim == 2 and isinstance(b, Operand):  # One node, where a transpose and a product would be two.
+        return linear(g, b, None)
     return product(g, b.T if b.ndim == 2 else b.mT)
 
 
@@ -50,6 +40,22 @@ def as_rows(x: Array) -> Array:
     if x.ndim == 2:
         return x
     return x.reshape(-1, x.shape[-1]) if x.size else x.reshape(int(np.prod(x.shape[:-1])), x.shape[-1])
+
+
+@op
+def linear(x: Array, weight: Array, bias: Array) -> Array:
+    """x @ weight.T + bias. As one op, it gives a weight gradient that is laid out like the weight."""
+    out = product(as_rows(x), weight.T)
+    if bias is not None:
+        out += bias
+    return out if x.ndim == 2 else out.reshape((*x.shape[:-1], len(weight)))
+
+
+linear.defvjp(
+    lambda g, out, x, weight, bias: product(g, weight) if g.ndim == 2 else product(as_rows(g), weight).reshape(x.shape),
+    lambda g, out, x, weight, bias: product(as_rows(g).T, as_rows(x)),
+    lambda g, out, x, weight, bias: total(as_rows(g), 0),
+)
 
 
 @op(broadcasts=True)
@@ -82,7 +88,7 @@ inv.defvjp(lambda g, out, a: -(out.mT @ g @ out.mT))
 @op
 def slogdet(a: Array) -> Array:
     """The sign and the logarithm, stacked, since an op has one output."""
-    return np.stack(np.linalg.slogdet(a))
+    return np.array(np.linalg.slogdet(a))
 
 
 slogdet.defvjp(lambda g, out, a: g[1, ..., None, None] * inv(a).mT)

@@ -2,88 +2,109 @@
 
 import numpy as np
 
-from minigrad.arrays import Array, Axis
-from minigrad.ops.elementwise import keep, sigmoid
-from minigrad.ops.linalg import as_rows, product
+from minigrad.arrays import Array, Shape
+from minigrad.ops import quick
+from minigrad.ops.elementwise import keep, nonzero, sigmoid
 from minigrad.ops.op import op, plain
-from minigrad.ops.reduce import mean, shifted_exp, total, var
+
+
+def average(x: Array, axes: Shape) -> Array:
+    sums = quick.total(x, axes, True)
+    return sums / (x.size // (sums.size or 1) or 1)
 
 
 @op
-def linear(x: Array, weight: Array, bias: Array) -> Array:
-    """x @ weight.T + bias. As one op, it gives a weight gradient that is laid out like the weight."""
-    out = product(as_rows(x), weight.T)
-    if bias is not None:
-        out += bias
-    return out if x.ndim == 2 else out.reshape((*x.shape[:-1], len(weight)))
+def variance(x: Array, mean: Array, *, axes: Shape) -> Array:
+    """The variance of `x`, given its mean."""
+    squares = x - mean
+    squares *= squares
+    return average(squares, axes)
 
 
-linear.defvjp(
-    lambda g, out, x, weight, bias: product(g, weight) if g.ndim == 2 else product(as_rows(g), weight).reshape(x.shape),
-    lambda g, out, x, weight, bias: product(as_rows(g).T, as_rows(x)),
-    lambda g, out, x, weight, bias: total(as_rows(g), 0),
-)
+variance.defvjp(lambda g, out, x, mean, *, axes: (x - average(x, axes)) * (g * (2 * out.size / (x.size or 1))), None)
 
 
 @op
-def standardize(x: Array, *, axis: Axis, eps: float) -> Array:
-    """(x - mean) / √(variance + eps)."""
-    centred = x - mean(x, axis=axis, keepdims=True)
-    centred *= 1 / np.sqrt(mean(centred * centred, axis=axis, keepdims=True) + eps)
+def standardize(x: Array, mean: Array, variance: Array, *, axes: Shape, eps: float) -> Array:
+    """(x - mean) / √(variance + eps), given x's own mean and variance. The rule for x covers their share too."""
+    centred = x - mean
+    centred *= 1 / np.sqrt(variance + eps)
     return centred
 
 
-def _standardize_rule(g: Array, out: Array, x: Array, *, axis: Axis, eps: float) -> Array:
-    along_out = out * mean(g * out, axis=axis, keepdims=True) + mean(g, axis=axis, keepdims=True)
-    return (g - along_out) / np.sqrt(var(x, axis=axis, keepdims=True, ddof=0) + eps)
+def _standardize_rule(
+    g: Array, out: Array, x: Array, mean: Array, variance: Array, *, axes: Shape, eps: float
+) -> Array:
+    return (g - average(g, axes) - out * average(g * out, axes)) * (1 / np.sqrt(variance + eps))
 
 
-standardize.defvjp(_standardize_rule)
+standardize.defvjp(_standardize_rule, None, None)
 
 
 @op
 def relu(x: Array) -> Array:
-    return np.maximum(x, 0)
+    return quick.maximum(x, 0)
 
 
 relu.defvjp(lambda g, out, x: keep(g, plain(x) > 0))
 
 
+def _slopes(x: Array, below: float) -> Array:
+    """1 where x > 0, and `below` elsewhere."""
+    above = (plain(x) > 0).astype(x.dtype)
+    return quick.maximum(above, below) if 0 <= below <= 1 else above + below * (1 - above)
+
+
 @op
 def leaky_relu(x: Array, *, slope: float) -> Array:
-    return _leak(x, x, slope)
+    return np.maximum(x, slope * x) if 0 < slope <= 1 else x * _slopes(x, slope)
 
 
-def _leak(values: Array, x: Array, slope: float) -> Array:
-    """`values` where x > 0, and `slope` times them elsewhere."""
-    positive = plain(x) > 0
-    return values * (positive + values.dtype.type(slope) * ~positive)
-
-
-leaky_relu.defvjp(lambda g, out, x, *, slope: _leak(g, x, slope))
+leaky_relu.defvjp(lambda g, out, x, *, slope: g * _slopes(x, slope))
 
 
 @op
-def log_softmax(x: Array, *, axis: Axis) -> Array:
-    _, shifted, powers = shifted_exp(x, axis)
-    shifted -= np.log(np.maximum(total(powers, axis, keepdims=True), 1))
-    return shifted
+def elu(x: Array, *, alpha: float) -> Array:
+    return quick.maximum(x, 0) + alpha * np.expm1(quick.minimum(x, 0))
 
 
-log_softmax.defvjp(lambda g, out, x, *, axis: g - np.exp(out) * total(g, axis, keepdims=True))
+elu.defvjp(lambda g, out, x, *, alpha: g * np.exp(keep(x, plain(x) <= 0)) * (1 if alpha == 1 else _slopes(x, alpha)))
 
 
 @op
-def softplus(x: Array, *, threshold: float = np.inf) -> Array:
+def softplus(x: Array, *, threshold: float) -> Array:
     """log(1 + exp(x)), and x itself above the threshold."""
-    smooth = np.maximum(x, 0) + np.log1p(np.exp(-abs(x)))
-    return smooth if threshold == np.inf else np.where(x > threshold, x, smooth)
+    excess = np.log1p(np.exp(-abs(x)))
+    if threshold < 0:
+        return np.where(x > threshold, x, quick.maximum(x, 0) + excess)
+    return quick.maximum(x, 0) + (excess if threshold == np.inf else excess * (x <= threshold))
 
 
 softplus.defvjp(
-    lambda g, out, x, *, threshold=np.inf: (
-        g * sigmoid(x) if threshold == np.inf else g * np.maximum(sigmoid(x), plain(x) > threshold)
+    lambda g, out, x, *, threshold: (
+        g * (sigmoid(x) if threshold == np.inf else np.maximum(sigmoid(x), plain(x) > threshold))
     )
+)
+
+
+@op
+def huber(error: Array, *, delta: float) -> Array:
+    clipped = error.clip(-delta, delta)
+    return (clipped * -0.5 + error) * clipped
+
+
+huber.defvjp(lambda g, out, error, *, delta: g * error.clip(-delta, delta))
+
+
+@op
+def log_loss(p: Array, target: Array) -> Array:
+    """Binary cross-entropy, where 0 * log(0) is 0."""
+    return (target - 1) * np.log1p((p == 1) - p) - target * np.log(nonzero(p))
+
+
+log_loss.defvjp(
+    lambda g, out, p, target: g * ((1 - target) / nonzero(1 - p) - target / nonzero(p)),
+    lambda g, out, p, target: g * (np.log1p((plain(p) == 1) - p) - np.log(nonzero(p))),
 )
 
 

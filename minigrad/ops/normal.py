@@ -6,13 +6,16 @@ import math
 import numpy as np
 
 from minigrad.arrays import Array
-from minigrad.blocks import in_blocks, is_large
+from minigrad.ops import quick
 from minigrad.ops.op import op
 
 # The tail beyond z is exp(-z²/2) times a smooth function of t = 1 / (z + _SHIFT). A polynomial of these
 # degrees matches that function to the precision of each dtype, out to where the tail underflows.
 _SHIFT = 4.0
 _DEGREE_AND_REACH = {4: (9, 14.0), 8: (22, 37.0)}
+
+# The polynomial makes dozens of passes. Python's erfc is quicker for a few values, and many go in cache-sized blocks.
+_FEW, _BLOCK = 128, 1 << 15
 
 
 @functools.cache
@@ -31,7 +34,7 @@ def _tail_polynomial(itemsize: int) -> tuple[float, float, list[float]]:
 
 def _cdf(x: Array) -> Array:
     offset, scale, coefficients = _tail_polynomial(x.dtype.itemsize)
-    z = np.minimum(abs(x), 40.0)
+    z = quick.minimum(abs(x), 40.0)
     u = scale / (z + _SHIFT) + offset
     tail = u * coefficients[0]
     for coefficient in coefficients[1:-1]:
@@ -44,7 +47,11 @@ def _cdf(x: Array) -> Array:
 @op
 def normal_cdf(x: Array) -> Array:
     """Φ(x), the probability that a standard normal variable is below x."""
-    return in_blocks(lambda block: [_cdf(block)], x)[0] if is_large(x) else _cdf(x)
+    if type(x) is not np.ndarray or _FEW < x.size < 2 * _BLOCK:
+        return _cdf(x)
+    if x.size <= _FEW:
+        return np.array([math.erfc(v * -math.sqrt(0.5)) / 2 for v in x.ravel().tolist()], x.dtype).reshape(x.shape)
+    return np.concatenate([_cdf(block) for block in np.array_split(x.ravel(), x.size // _BLOCK)]).reshape(x.shape)
 
 
 normal_cdf.defvjp(lambda g, out, x: g * np.exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi)))

@@ -1,4 +1,4 @@
-"""Interpolation and polynomials, composed from other ops."""
+"""Differences, interpolation and polynomials."""
 
 import numpy as np
 
@@ -6,7 +6,40 @@ from minigrad.arrays import Array
 from minigrad.errors import DataError, ShapeError
 from minigrad.ops.elementwise import cast, keep, nonzero
 from minigrad.ops.index import take
-from minigrad.ops.op import as_array, holds, implements, plain
+from minigrad.ops.op import as_array, holds, implements, op, plain
+from minigrad.ops.shape import along
+
+
+@op
+def differences(x: Array, *, axis: int) -> Array:
+    later, earlier = x[along(axis, x.ndim, slice(1, None))], x[along(axis, x.ndim, slice(-1))]
+    return later != earlier if x.dtype == bool else later - earlier
+
+
+def _differences_rule(g: Array, out: Array, x: Array, *, axis: int) -> Array:
+    if not g.size:
+        return np.zeros(x.shape, x.dtype)
+    before = along(axis, g.ndim, ...)[:-1]
+    inner = g[*before, :-1] - g[*before, 1:]
+    return np.concatenate([-g[*before, :1], inner, g[*before, -1:]], axis)
+
+
+differences.defvjp(_differences_rule)
+
+
+@implements(np.diff)
+def _diff(a: Array, n: int = 1, axis: int = -1, prepend: Array = None, append: Array = None) -> Array:
+    if n < 0:
+        raise ShapeError(f"np.diff needs an order of 0 or more, but got {n}.")
+    if n and (prepend is not None or append is not None):
+        a = as_array(a)
+        edge = list(a.shape)
+        edge[axis] = 1
+        parts = [as_array(part) for part in (prepend, a, append) if part is not None]
+        a = np.concatenate([part if part.ndim else np.broadcast_to(part, edge) for part in parts], axis)
+    for _ in range(n):
+        a = differences(a, axis=axis)
+    return a
 
 
 @implements(np.interp)
@@ -40,7 +73,8 @@ def _interp(
 @implements(np.polyval)
 def _polyval(p: Array, x: Array) -> Array:
     x = as_array(x)
-    total = np.zeros_like(x)
-    for coefficient in p if isinstance(p, list | tuple) else as_array(p):
-        total = total * x + as_array(coefficient)
+    coefficients = [as_array(each) for each in (p if isinstance(p, list | tuple) else as_array(p))]
+    total = coefficients[0] if len(coefficients) > 1 else np.zeros_like(x)
+    for coefficient in coefficients[len(coefficients) > 1 :]:
+        total = total * x + coefficient
     return total

@@ -1,10 +1,10 @@
 """Sliding windows, for convolution and pooling. Unfolding and folding are each other's gradient.
 
-The batch axis comes last here. Every copy then moves long unbroken runs of memory, however small the images.
+Patches have the batch axis last. Every copy then moves long unbroken runs of memory, however small the images.
 """
 
 import functools
-import itertools
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -21,42 +21,43 @@ class Window(NamedTuple):
     stride: Shape
     dilation: Shape
 
-    @functools.lru_cache(maxsize=256)  # noqa: B019
-    def positions(self, lengths: Shape) -> Shape:
-        """How many places the window fits in along each axis."""
-        return tuple((n - d * (k - 1) - 1) // s + 1 for n, k, s, d in zip(lengths, *self))
 
-    @functools.lru_cache(maxsize=256)  # noqa: B019
-    def taps(self, lengths: Shape) -> list[tuple[slice, ...]]:
-        """For each element of the kernel, the index of the input elements that it meets."""
-        per_axis = [
-            [slice(tap * d, tap * d + (n - 1) * s + 1, s) for tap in range(k)]
-            for n, k, s, d in zip(self.positions(lengths), *self)
-        ]
-        return list(itertools.product([slice(None)], *per_axis))
+@functools.lru_cache(maxsize=256)
+def positions(window: Window, lengths: Shape) -> Shape:
+    """How many places the window fits in along each axis."""
+    return tuple((n - d * (k - 1) - 1) // s + 1 for n, k, s, d in zip(lengths, *window))
+
+
+def _windows(images: Array, window: Window) -> Array:
+    """A view (channels, *kernel, *positions, batch) of C-ordered images (channels, *lengths, batch)."""
+    channel, *steps, example = images.strides
+    shape = (len(images), *window.size, *positions(window, images.shape[1:-1]), images.shape[-1])
+    strides = [n * step for n, step in zip(window.dilation + window.stride, steps * 2)]
+    return np.ndarray(shape, images.dtype, images, 0, (channel, *strides, example))
 
 
 @op
 def unfold(x: Array, *, window: Window) -> Array:
-    """From (channels, *lengths, batch) to (channels, taps, *positions, batch)."""
-    lengths = x.shape[1:-1]
-    x, taps = np.ascontiguousarray(x), window.taps(lengths)
-    patches = np.empty((len(x), len(taps), *window.positions(lengths), x.shape[-1]), x.dtype)
-    for tap, index in enumerate(taps):
-        patches[:, tap] = x[index]
-    return patches
+    """From (batch, channels, *lengths) to (channels, taps, *positions, batch)."""
+    view = _windows(np.ascontiguousarray(x.transpose((*range(1, x.ndim), 0))), window)
+    return view.copy().reshape(len(view), math.prod(window.size), *view.shape[x.ndim - 1 :])
 
 
 @op
 def fold(patches: Array, *, window: Window, lengths: Shape) -> Array:
     """Add every patch back onto the place that `unfold` took it from."""
-    total = np.zeros((len(patches), *lengths, patches.shape[-1]), patches.dtype)
-    for tap, index in enumerate(window.taps(lengths)):
-        total[index] += patches[:, tap]
-    return total
+    patches, images = np.asarray(patches), np.zeros((len(patches), *lengths, patches.shape[-1]), patches.dtype)
+    view = _windows(images, window)
+    if window.size == window.stride and max(window.dilation) == 1:  # The windows do not overlap.
+        view[...] = patches.reshape(view.shape)
+    else:
+        for tap, index in enumerate(np.ndindex(window.size)):
+            place = view[:, *index]
+            place += patches[:, tap]
+    return images.transpose(-1, *range(images.ndim - 1))
 
 
-unfold.defvjp(lambda g, out, x, *, window: fold(g, window=window, lengths=x.shape[1:-1]))
+unfold.defvjp(lambda g, out, x, *, window: fold(g, window=window, lengths=x.shape[2:]))
 fold.defvjp(lambda g, out, patches, *, window, lengths: unfold(g, window=window))
 
 
@@ -66,12 +67,11 @@ def best_tap(patches: Array) -> Array:
     return np.maximum.reduce(patches, 1)
 
 
-def _first_only(hits: Array) -> Array:
-    firsts, seen = [hits[:, :1]], hits[:, :1]
-    for tap in range(1, hits.shape[1]):
-        firsts.append(hits[:, tap : tap + 1] > seen)
-        seen = seen | firsts[-1]
-    return np.concatenate(firsts, 1)
+def _best_tap_rule(g: Array, out: Array, patches: Array) -> Array:
+    taps = patches.shape[1]
+    ranks = np.arange(taps, 0, -1, np.min_scalar_type(taps)).reshape((taps,) + (1,) * (patches.ndim - 2))
+    winner = np.maximum.reduce((plain(patches) == plain(out)[:, None]) * ranks, 1, keepdims=True)
+    return keep(g[:, None], winner == ranks)
 
 
-best_tap.defvjp(lambda g, out, patches: keep(g[:, None], _first_only(plain(patches) == plain(out)[:, None])))
+best_tap.defvjp(_best_tap_rule)

@@ -1,20 +1,18 @@
 """Optimizer: applies an update rule to parameters, and keeps the rule's state."""
 
-import functools
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from minigrad import settings
-from minigrad.arrays import FLOATS, Array, read_only, to_array
+from minigrad.arrays import FLOATS, Array, Shape, read_only, to_array
 from minigrad.autograd.graph import Leaf
 from minigrad.autograd.tensor import Tensor
-from minigrad.blocks import in_blocks, is_large
-from minigrad.errors import DTypeError, GraphError, SettingError, ShapeError, StateError, UnsupportedError
+from minigrad.errors import DataError, DTypeError, GraphError, SettingError, ShapeError, StateError, UnsupportedError
 from minigrad.ops.op import Operand, run_whole
-from minigrad.optim.updates import State
+from minigrad.optim.updates import Job, State, Update
 
 # A dead unit's running means decay into subnormal floats, where arithmetic can be 45 times slower.
 STEPS_BETWEEN_FLUSHES = 256
@@ -28,11 +26,8 @@ class Optimizer:
     """
 
     lr: float
-    _built_in = False  # Our own rules are known to be pure and elementwise.
 
-    def __init__(
-        self, params: Iterable[Tensor], update: Callable[..., tuple[Array, State]], *, lr: float, **options: Any
-    ) -> None:
+    def __init__(self, params: Iterable[Tensor], update: Update, *, lr: float, **options: Any) -> None:
         self.params = _distinct(params)
         self.update = update
         self.state: list[State] = [{} for _ in self.params]
@@ -73,9 +68,7 @@ class Optimizer:
 
     def step(self) -> None:
         """Update every parameter that has a gradient. If anything fails, none is changed."""
-        options = self.settings
-        update = self.update if self._built_in else self._guarded_update
-        results = []
+        stepped, jobs = [], []
         for position, param in enumerate(self.params):
             leaf: Any = param._node
             if leaf is None or leaf.grad is None:
@@ -85,18 +78,17 @@ class Optimizer:
                     "backward() added a new gradient onto one that step() had already applied. "
                     "Call optimizer.zero_grad() before each step's backward()."
                 )
-            old = param._data
-            rule = functools.partial(_update_in_blocks, update) if self._built_in and is_large(old) else update
-            new, state = rule(old, leaf.grad, self.state[position], **options)
-            results.append((position, param, leaf, new if new.dtype == old.dtype else new.astype(old.dtype), state))
-        if not results and any(param._node is not None for param in self.params):
+            stepped.append((position, param, leaf))
+            jobs.append((param._data, leaf.grad, self.state[position]))
+        if not jobs and any(param._node is not None for param in self.params):
             raise GraphError(
                 "None of this optimizer's parameters has a gradient. Call zero_grad(), backward() and step() "
                 "in that order, and make the optimizer from the model that computed the loss."
             )
 
-        for position, param, leaf, new, state in results:
-            param._data, self.state[position], leaf.applied = new, state, True
+        for (position, param, leaf), (new, state) in zip(stepped, self._updated(jobs)):
+            param._data = new if new.dtype is param._data.dtype else new.astype(param._data.dtype)
+            self.state[position], leaf.applied = state, True
         vars(self)["steps"] = steps = self.steps + 1
         if type(steps) is int and not steps % STEPS_BETWEEN_FLUSHES:  # A compiled step flushes after its program.
             self._flush()
@@ -104,23 +96,8 @@ class Optimizer:
     def _flush(self) -> None:
         self.state[:] = [{name: _flushed(value) for name, value in each.items()} for each in self.state]
 
-    def _guarded_update(self, param: Array, grad: Array, state: State, **options: Any) -> tuple[Array, State]:
-        """A user's rule gets read-only arrays, and its result is checked."""
-        state = {name: read_only(value) for name, value in state.items()}
-        try:
-            result = self.update(read_only(param), read_only(grad), state, **options)
-        except Exception as error:
-            if "read-only" in str(error):
-                error.add_note("An update returns new arrays: write `param = param - u`, not `param -= u`.")
-            result = run_whole(error, self.update, (param, grad, state), options)
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-            raise DTypeError("An update function returns a pair: the new parameter, and its state as a dict.")
-        if (
-            not isinstance(result[0], np.ndarray | np.generic | Operand)
-            or getattr(result[0], "shape", None) != param.shape
-        ):
-            raise ShapeError(f"The update must return an array of shape {param.shape}, not {result[0]!r:.60}.")
-        return result
+    def _updated(self, jobs: list[Job]) -> list[tuple[Array, State]]:
+        return [_guarded(self.update, *job, self.settings) for job in jobs]
 
     def state_dict(self) -> dict[str, Any]:
         """Copies of the settings and of each parameter's state, ready for `mg.save`."""
@@ -145,15 +122,20 @@ class Optimizer:
             "number of states": (len(saved["state"]), len(shapes)),
         }
         problems = [f"{what}: {found}, but here {own}" for what, (found, own) in comparisons.items() if found != own]
-        for position, (shape, state) in enumerate(zip(shapes, saved["state"] if self._built_in else ())):
-            wrong = [name for name, value in state.items() if name != "step" and np.shape(value) != shape]
-            problems += [f"misshapen: {name} of parameter {position} is not {shape}" for name in wrong]
+        for position, (shape, state) in enumerate(zip(shapes, saved["state"])):
+            problems += [
+                f"misshapen: {name} of parameter {position} is not {shape}" for name in self._misfits(state, shape)
+            ]
         if problems:
             raise StateError("\n  ".join([f"This state does not fit {type(self).__name__}:", *problems]))
         values = {name: self._checked(name, _copied(value)) for name, value in saved["settings"].items()}
         steps = settings.count("steps", saved["steps"], low=0)
         self.state[:] = [{name: _copied(value) for name, value in each.items()} for each in saved["state"]]
         vars(self).update(values, steps=steps)
+
+    def _misfits(self, state: State, shape: Shape) -> list[str]:
+        """The entries of a saved state that cannot belong to a parameter of this shape."""
+        return []
 
     def _rule_name(self) -> str:
         return getattr(self.update, "__name__", type(self.update).__name__)
@@ -182,19 +164,23 @@ def _distinct(params: Iterable[Tensor]) -> list[Tensor]:
     return distinct
 
 
-def _update_in_blocks(
-    update: Callable[..., tuple[Array, State]], param: Array, grad: Array, state: State, **options: Any
-) -> tuple[Array, State]:
-    arrays = {name: value for name, value in state.items() if isinstance(value, np.ndarray)}
-    names: list[str] = []
-
-    def on_block(param: Array, grad: Array, *parts: Array) -> list[Array]:
-        param, new = update(param, grad, state | dict(zip(arrays, parts)), **options)
-        names[:] = new
-        return [param, *new.values()]
-
-    param, *values = in_blocks(on_block, param, grad, *arrays.values())
-    return param, dict(zip(names, values))
+def _guarded(update: Update, param: Array, grad: Array, state: State, options: dict[str, Any]) -> tuple[Array, State]:
+    """A user's rule gets read-only arrays, and its result is checked."""
+    state = {name: read_only(value) for name, value in state.items()}
+    try:
+        result = update(read_only(param), read_only(grad), state, **options)
+    except Exception as error:
+        if isinstance(error, ValueError) and "read-only" in str(error):
+            raise DataError(
+                "An update's arguments are read-only, so return new arrays: `param = param - u`, not `param -= u`."
+            ) from error
+        result = run_whole(error, update, (param, grad, state), options)
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+        raise DTypeError("An update function returns a pair: the new parameter, and its state as a dict.")
+    new: Any = result[0]
+    if not isinstance(new, np.ndarray | np.generic | Operand) or getattr(new, "shape", None) != param.shape:
+        raise ShapeError(f"The update must return an array of shape {param.shape}, not {new!r:.60}.")
+    return result
 
 
 def _flushed(value: Any) -> Any:

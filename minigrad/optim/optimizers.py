@@ -5,15 +5,36 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from minigrad import settings
+from minigrad.arrays import Array, Shape
 from minigrad.autograd.tensor import Tensor
 from minigrad.errors import SettingError
 from minigrad.optim import updates
+from minigrad.optim.joined import Joined
 from minigrad.optim.optimizer import Optimizer
+from minigrad.optim.updates import Job, State
 
 
 class _BuiltIn(Optimizer):
-    _built_in = True
+    """Our own rules are pure and elementwise. They need no guard, and can take many parameters at once."""
+
+    _joined: Joined | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_joined"}
+
+    def _updated(self, jobs: list[Job]) -> list[tuple[Array, State]]:
+        joined, options = self._joined, self.settings
+        if joined is None or not joined.is_current(jobs):
+            if not Joined.suits(jobs):
+                return [self.update(param, grad, state, **options) for param, grad, state in jobs]
+            self._joined = joined = Joined(jobs)
+        return joined.step(self.update, jobs, options)
+
+    def _misfits(self, state: State, shape: Shape) -> list[str]:
+        return [name for name, value in state.items() if name != "step" and np.shape(value) != shape]
 
     def _checked(self, name: str, value: Any) -> Any:
         if name in ("nesterov", "centered"):

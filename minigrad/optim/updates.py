@@ -1,5 +1,9 @@
-"""Update rules: pure functions from (param, grad, state) to (param, state). The state starts as {}."""
+"""Update rules: pure functions from (param, grad, state) to (param, state). The state starts as {}.
 
+They work in place on arrays of their own making, which keeps those of a large parameter in the cache.
+"""
+
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -7,6 +11,31 @@ import numpy as np
 from minigrad.arrays import Array
 
 State: TypeAlias = dict[str, Any]
+Job: TypeAlias = tuple[Array, Array, State]  # A parameter, its gradient and its state.
+Update: TypeAlias = Callable[..., tuple[Array, State]]
+
+
+def _stepped(param: Array, rate: float, direction: Array) -> Array:
+    """param - rate * direction."""
+    new = direction * -rate
+    new += param
+    return new
+
+
+def _running_mean(mean: Array, decay: float, grad: Array, squared: bool = False) -> Array:
+    """decay * mean + (1 - decay) * grad, or the same for grad²."""
+    new = (1 - decay) * grad
+    if squared:
+        new *= grad
+    new += decay * mean
+    return new
+
+
+def _over_root(values: Array, square: Array, eps: float) -> Array:
+    """values / (√square + eps)."""
+    root = np.sqrt(square)
+    root += eps
+    return values / root
 
 
 def sgd(
@@ -16,10 +45,10 @@ def sgd(
     if weight_decay:
         grad = grad + weight_decay * param
     if not momentum:
-        return param - lr * grad, state
+        return _stepped(param, lr, grad), state
     velocity = momentum * state["momentum_buffer"] + grad if state else grad
     direction = grad + momentum * velocity if nesterov else velocity
-    return param - lr * direction, {"momentum_buffer": velocity}
+    return _stepped(param, lr, direction), {"momentum_buffer": velocity}
 
 
 def adam(
@@ -30,12 +59,12 @@ def adam(
         grad = grad + weight_decay * param
     beta1, beta2 = betas
     step = state.get("step", 0) + 1
-    mean = beta1 * state.get("exp_avg", 0.0) + (1 - beta1) * grad
-    square = beta2 * state.get("exp_avg_sq", 0.0) + (1 - beta2) * grad * grad
+    mean = _running_mean(state.get("exp_avg", 0.0), beta1, grad)
+    square = _running_mean(state.get("exp_avg_sq", 0.0), beta2, grad, squared=True)
     # The corrections go into the scalars, which spares two passes over the arrays.
     correction = (1 - beta2**step) ** 0.5
     rate = lr * correction / (1 - beta1**step)
-    param = param - rate * mean / (np.sqrt(square) + eps * correction)
+    param = _stepped(param, rate, _over_root(mean, square, eps * correction))
     return param, {"step": step, "exp_avg": mean, "exp_avg_sq": square}
 
 
@@ -61,12 +90,12 @@ def rmsprop(
     """param -= lr * grad / (√square + eps), for a running mean of grad²."""
     if weight_decay:
         grad = grad + weight_decay * param
-    spread = alpha * state.get("square_avg", 0.0) + (1 - alpha) * grad * grad
+    spread = _running_mean(state.get("square_avg", 0.0), alpha, grad, squared=True)
     new = {"square_avg": spread}
     if centered:
-        mean = new["grad_avg"] = alpha * state.get("grad_avg", 0.0) + (1 - alpha) * grad
+        mean = new["grad_avg"] = _running_mean(state.get("grad_avg", 0.0), alpha, grad)
         spread = np.maximum(spread - mean * mean, 0)  # Rounding can take it just below 0.
-    direction = grad / (np.sqrt(spread) + eps)
+    direction = _over_root(grad, spread, eps)
     if momentum:
         direction = new["momentum_buffer"] = momentum * state.get("momentum_buffer", 0.0) + direction
-    return param - lr * direction, new
+    return _stepped(param, lr, direction), new
