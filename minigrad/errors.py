@@ -13,6 +13,12 @@ class ShapeError(MinigradError, ValueError):
     """Shapes do not fit together."""
 
 
+class RuleShapeError(ShapeError):
+    """A gradient rule returned the wrong shape. `may_broadcast` says that declaring it so might be the fix."""
+
+    may_broadcast = False
+
+
 class DTypeError(MinigradError, TypeError):
     """Data has a type that cannot be used here."""
 

@@ -97,11 +97,8 @@ def delta_rule(model: nn.Sequential, x: Any, y: Any, *, lr: float, epochs: int =
             h, prediction, slope, delta, for_w, for_b = method(w, b)
             w, b = w - rates[0] * for_w, b - rates[1] * for_b
             row = {"h": h, "ŷ": prediction, "residual": y - prediction, "f′(h)": slope, "δ": delta}
-            yield (
-                row
-                | {"Δw": -rates[0] * for_w, "new w": w}
-                | ({"Δb": -rates[1] * for_b, "new b": b} if rates[1] else {})
-            )
+            row |= {"Δw": -rates[0] * for_w, "new w": w}
+            yield row | {"Δb": -rates[1] * for_b, "new b": b} if rates[1] else row
 
     ours = list(run(by_autograd, w, b))
     return Table(f"The delta rule for {kind[0]}, η = {lr:g}", ours, list(run(by_formula, w, b)), _notes(ours, kind[0]))

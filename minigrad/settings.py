@@ -15,9 +15,8 @@ def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf
     is_number = type(value) in (float, int) or (isinstance(value, Real) and not isinstance(value, bool))
     if not is_number or not low <= float(value) <= high:
         limits = f" from {low} to {high}" if high < 1e300 else f", {low} or more" if low > -math.inf else ""
-        raise SettingError(
-            f"{name} must be a {'finite ' * (1e300 < high < math.inf)}number{limits}, but it is {value!r}."
-        )
+        kind = "finite number" if 1e300 < high < math.inf else "number"
+        raise SettingError(f"{name} must be a {kind}{limits}, but it is {value!r}.")
     return float(value)
 
 

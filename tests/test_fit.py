@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose, assert_equal
 import minigrad as mg
 from minigrad import nn, optim, oracles
 from minigrad.errors import CheckpointError, DataError, DivergenceError, DTypeError, SettingError, ShapeError
-from minigrad.train import run
+from minigrad.train import step as fit_step
 
 X = np.sin(np.arange(66.0) ** 2).reshape(22, 3)
 Y = X @ [1, -2, 0.5]
@@ -200,10 +200,10 @@ def long_run(path, kill_at=None, epochs=60, lr=0.01, width=4, x=X, loss=None, **
     return (model.state_dict(), optimizer.state_dict(), dict(vars(history)), mg.generator().random()), epochs_run
 
 
-@pytest.mark.parametrize("steps_for_kernels", [run.STEPS_FOR_KERNELS, 0])
+@pytest.mark.parametrize("steps_for_kernels", [fit_step.STEPS_FOR_KERNELS, 0])
 def test_a_killed_run_resumes_bit_identically(tmp_path, monkeypatch, steps_for_kernels):
-    monkeypatch.setattr(run, "STEPS_FOR_KERNELS", steps_for_kernels)
-    script = f"from test_fit import *; run.STEPS_FOR_KERNELS = {steps_for_kernels}; long_run('{tmp_path}/run', 20)"
+    monkeypatch.setattr(fit_step, "STEPS_FOR_KERNELS", steps_for_kernels)
+    script = f"from test_fit import *; fit_step.STEPS_FOR_KERNELS = {steps_for_kernels}; long_run('{tmp_path}/run', 20)"
     assert subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parent).returncode == -signal.SIGKILL
     resumed, epochs_run = long_run(tmp_path / "run")
     assert epochs_run == list(range(20, 61))
@@ -252,7 +252,9 @@ class OwnLayer(nn.Linear):
 )
 def test_only_long_runs_of_our_own_classes_compile_unasked(monkeypatch, kind, options, backends):
     steps = []
-    monkeypatch.setattr(run, "compile", lambda f, backend: steps.append(mg.compile(f, backend=backend)) or steps[-1])
+    monkeypatch.setattr(
+        fit_step, "compile", lambda f, backend: steps.append(mg.compile(f, backend=backend)) or steps[-1]
+    )
     found = fit(model=kind(3, 1, dtype=float), lr=0.001, **options)[1].loss
     assert [(step.backend, step.traces, step.eager_calls) for step in steps] == [(each, 1, 0) for each in backends]
     assert_allclose(found, fit(model=fit(epochs=0)[0], lr=0.001, **options | {"compile": False})[1].loss, rtol=1e-10)

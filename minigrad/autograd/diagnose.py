@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from minigrad.arrays import Array, Shape
-from minigrad.errors import BroadcastWarning, DTypeError, GraphError, NonFiniteError, ShapeError
+from minigrad.errors import BroadcastWarning, DTypeError, GraphError, NonFiniteError, RuleShapeError
 from minigrad.ops.op import Op
 
 if TYPE_CHECKING:
@@ -83,12 +83,13 @@ def not_a_gradient(op: Op, position: int, g: Any) -> DTypeError:
     return DTypeError(f"The rule for input {position} of {op.name} must return a real array, not {g!r:.60}.")
 
 
-def wrong_shape(op: Op, position: int, found: Shape, expected: Shape) -> ShapeError:
+def wrong_shape(op: Op, position: int, found: Shape, expected: Shape) -> RuleShapeError:
     hint = "" if op.broadcasts else " If the op broadcasts its inputs, declare it with @mg.op(broadcasts=True)."
-    return ShapeError(
-        f"The rule for input {position} of {op.name} returned shape {found}, but that input has shape {expected}."
-        + hint
+    error = RuleShapeError(
+        f"The rule for input {position} of {op.name} returned shape {found}, but that input has shape {expected}.{hint}"
     )
+    error.may_broadcast = not op.broadcasts
+    return error
 
 
 def leaked_nan() -> NonFiniteError:

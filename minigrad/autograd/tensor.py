@@ -222,12 +222,9 @@ class Tensor(NumPyAPI):
     def _update(self, op: Op, other: Any) -> Self:
         """`self += other` and its kin."""
         new: Any = op(self, other)
-        is_held = type(self) is not Tensor or type(self._node) is Leaf or hasattr(self, "_frozen")
-        if (
-            isinstance(self._data, np.generic)
-            and not is_held
-            and type(getattr(self, "_origin", 0)) is not views.Attribute
-        ):
+        is_made_by_user = type(self) is not Tensor or type(self._node) is Leaf or hasattr(self, "_frozen")
+        is_attribute = type(getattr(self, "_origin", None)) is views.Attribute
+        if isinstance(self._data, np.generic) and not (is_made_by_user or is_attribute):
             return new  # type: ignore[no-any-return]  # As in NumPy, a scalar result is replaced, not changed.
         if new.shape != self.shape:
             raise ShapeError(f"An in-place update must keep the shape {self.shape}, but gives {new.shape}.")

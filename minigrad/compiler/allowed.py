@@ -14,30 +14,15 @@ IMMUTABLE = (
     *(types.NoneType, types.EllipsisType, types.NotImplementedType, np.generic, np.dtype, np.ufunc, np.finfo, np.iinfo),
     *(type(np.s_), types.UnionType, types.GenericAlias),
 )
-_PURE_MODULES: tuple[str, ...] = (
-    "builtins",
-    "math",
-    "cmath",
-    "operator",
-    "_operator",
-    "functools",
-    "_functools",
-    "itertools",
+_PURE_MODULES = (
+    *("builtins", "math", "cmath", "operator", "_operator", "functools", "_functools", "itertools", "collections"),
+    *("typing", "abc", "copy", "contextlib", "types", "argparse", "numpy", "scipy.special", "scipy.linalg", "minigrad"),
 )
-_PURE_MODULES += ("collections", "typing", "abc", "copy", "contextlib", "types", "argparse")
-_PURE_MODULES += ("numpy", "scipy.special", "scipy.linalg", "minigrad")
-IMPURE_NAMES = {"print", "input", "open", "eval", "exec", "globals", "__import__", "breakpoint", "id", "manual_seed"}
-IMPURE_NAMES |= {
-    "load",
-    "loadtxt",
-    "genfromtxt",
-    "fromfile",
-    "memmap",
-    "save",
-    "savez",
-    "savetxt",
-    "datetime64",
-    "fit",
+# Classes from those modules that keep nothing outside their instances' attributes.
+PLAIN_CLASSES = {"SimpleNamespace", "Namespace", "_AttributeHolder", "ABC", "Generic", "object"}
+IMPURE_NAMES = {
+    *("print", "input", "open", "eval", "exec", "globals", "__import__", "breakpoint", "id", "manual_seed", "fit"),
+    *("load", "loadtxt", "genfromtxt", "fromfile", "memmap", "save", "savez", "savetxt", "datetime64"),
 }
 FILE_METHODS = {"read_text", "read_bytes", "write_text", "write_bytes", "tofile", "open", "exists", "stat", "touch"}
 
@@ -47,12 +32,16 @@ def is_pure(module: str | None) -> bool:
     return dotted.startswith(tuple(f"{name}." for name in _PURE_MODULES)) and not dotted.startswith("numpy.random.")
 
 
+def is_ours(thing: object) -> bool:
+    """Whether a class or a function is minigrad's own."""
+    return str(getattr(thing, "__module__", "")).startswith("minigrad.")
+
+
 def impure(path: str, module: str | None) -> CompileError:
     if "random" in str(module) or "random" in path:
         return refusal(path, "draws random numbers that a program would freeze", "Call mg.generator() in the function")
-    return refusal(
-        path, "may have effects, or results that a program would freeze", "Call it outside, and pass the result in"
-    )
+    problem = "may have effects, or results that a program would freeze"
+    return refusal(path, problem, "Call it outside, and pass the result in")
 
 
 def refusal(path: str, problem: str, rewrite: str) -> CompileError:

@@ -13,7 +13,7 @@ from minigrad import settings
 from minigrad.autograd.graph import Node
 from minigrad.autograd.tensor import Tensor
 from minigrad.compiler.program import CheckFailed, leaves
-from minigrad.compiler.recording import is_tracing, record
+from minigrad.compiler.recording import Recording, is_tracing, record
 from minigrad.compiler.replay import EAGER, MISS, Replay
 from minigrad.errors import CompileError, needs_extra
 from minigrad.ops.op import Function
@@ -65,20 +65,23 @@ class Compiled:
             self._just_ran = None
             for replay in self._replays:
                 if (result := replay.run(args, kwargs)) is not MISS:
-                    self._retraces, self._just_ran = 0, replay if replay.keeps_guards and result is not EAGER else None
                     break
             else:
                 return self._first_call(args, kwargs)
+            self._retraces = 0
             if replay is not self._replays[0]:
                 self._replays.insert(0, self._replays.pop(self._replays.index(replay)))
             if replay.calls_until_kernels:
                 replay.count_call()
-            return self._eagerly(replay, args, kwargs) if result is EAGER else result
+            if result is EAGER:
+                return self._eagerly(replay, args, kwargs)
+            self._just_ran = replay if replay.keeps_guards else None
+            return result
         finally:
             self._lock.release()
 
-    def _again(self, *arrays: Any) -> Any:
-        """For `fit`, between whose batches nothing can change: a call that checks only the shapes."""
+    def _call_unguarded(self, *arrays: Any) -> Any:
+        """A call that checks only the shapes, for a caller who knows that nothing has changed since the last."""
         result = self._just_ran.run(arrays, {}, True) if self._just_ran else MISS
         return self(*arrays) if result is MISS or result is EAGER else result
 
@@ -119,7 +122,7 @@ class Compiled:
                     self._add(following)
         return result
 
-    def _add(self, recording: Any) -> Replay:
+    def _add(self, recording: Recording) -> Replay:
         self.traces += 1
         wants_kernels = self.backend == "numba" or (self.backend is None and has_fast_extra())
         is_first = not any(replay.recording.is_steady for replay in self._replays)

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from minigrad.arrays import Shape
-from minigrad.compiler.kernels import Access, Loop, Pointer
-from minigrad.compiler.lowering import Lowering, Map, Reduce
+from minigrad.compiler.loops import Access, Loop, Statement
+from minigrad.compiler.lowering import Call, Lowering, Map, Reduce
 from minigrad.compiler.program import Variable
 
 
@@ -23,6 +23,10 @@ class Group:
     shape: Shape | None
     steps: list[Any]
     stored: list[Variable]  # The results that outlive it.
+
+    @property
+    def is_call(self) -> bool:
+        return type(self.steps[0]) is Call
 
     @property
     def operands(self) -> list[Variable]:
@@ -50,14 +54,14 @@ def fuse(lowering: Lowering, outputs: Collection[Variable]) -> list[Group]:
     return groups[::-1]
 
 
-def loops(group: Group, lowering: Lowering, pointer: Callable[[Variable], Pointer]) -> list[Loop]:
+def loops(group: Group, lowering: Lowering, pointer: Callable[[Variable], Any]) -> list[Loop]:
     """A group as a loop nest, after one that sets a reduction's starting values."""
     shape = group.shape or ()
-    statements: list[tuple[Any, ...]] = []
+    statements: list[Statement] = []
     values: dict[Variable, int] = {}
     before: list[Loop] = []
 
-    def emit(*statement: Any) -> int:
+    def emit(statement: Statement) -> int:
         statements.append(statement)
         return len(statements) - 1
 
@@ -70,28 +74,32 @@ def loops(group: Group, lowering: Lowering, pointer: Callable[[Variable], Pointe
 
     def value(operand: Any, dtype: Any) -> int:
         if type(operand) is not Variable:
-            return emit("constant", dtype, repr(operand.item()))
+            return emit(_constant(operand, dtype))
         if operand not in values:
-            values[operand] = emit("load", operand.dtype, access(operand))
-        return values[operand] if operand.dtype == dtype else emit("cast", dtype, values[operand])
+            values[operand] = emit(Statement("load", operand.dtype, access=access(operand)))
+        return values[operand] if operand.dtype == dtype else emit(Statement("cast", dtype, (values[operand],)))
 
     for step in group.steps:
-        out = step.out
+        out, dtype = step.out, step.out.dtype
         if type(step) is Reduce:
-            start = ("constant", out.dtype, repr(out.dtype.type(step.initial).item()))
-            before = [Loop((out.size,), (start, ("store", out.dtype, Access(pointer(out), 0, (1,)), 0)))]
-            emit("reduce", out.dtype, access(out, step.axes), value(step.operands[0], out.dtype), step.function)
+            fill = Statement("store", dtype, (0,), Access(pointer(out), 0, (1,)))
+            before = [Loop((out.size,), (_constant(step.initial, dtype), fill))]
+            emit(Statement("reduce", dtype, (value(step.operands[0], dtype),), access(out, step.axes), step.function))
             continue
-        operands = [value(operand, dtype) for operand, dtype in zip(step.operands, step.dtypes)]
-        values[out] = operands[0] if step.function is None else emit("call", out.dtype, step.function, *operands)
+        inputs = tuple(map(value, step.operands, step.dtypes))
+        values[out] = emit(Statement("call", dtype, inputs, function=step.function)) if step.function else inputs[0]
         if out in group.stored:
-            emit("store", out.dtype, access(out), values[out])
-    return [*before, _in_memory_order(shape, statements)]
+            emit(Statement("store", dtype, (values[out],), access(out)))
+    return [*before, _in_memory_order(Loop(shape, tuple(statements)))]
 
 
-def _in_memory_order(shape: Shape, statements: list[tuple[Any, ...]]) -> Loop:
+def _constant(number: Any, dtype: Any) -> Statement:
+    return Statement("constant", dtype, text=repr(dtype.type(number).item()))
+
+
+def _in_memory_order(loop: Loop) -> Loop:
     """Put the axis with the shortest steps innermost, and merge axes that every array crosses evenly."""
-    accesses = [statement[2] for statement in statements if type(statement[2]) is Access]
+    shape, accesses = loop.sizes, loop.accesses
 
     def spread(axis: int) -> float:
         moving = [abs(each.strides[axis]) for each in accesses if each.strides[axis]]
@@ -105,8 +113,5 @@ def _in_memory_order(shape: Shape, statements: list[tuple[Any, ...]]) -> Loop:
         else:
             axes.append(axis)
             sizes.append(shape[axis])
-
-    def reordered(part: Any) -> Any:
-        return part._replace(strides=tuple(part.strides[axis] for axis in axes)) if type(part) is Access else part
-
-    return Loop(tuple(sizes), tuple(tuple(map(reordered, statement)) for statement in statements))
+    reordered = [each._replace(strides=tuple(each.strides[axis] for axis in axes)) for each in accesses]
+    return loop._replace(sizes=tuple(sizes)).with_accesses(reordered)

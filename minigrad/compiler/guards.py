@@ -14,16 +14,25 @@ import functools
 import inspect
 import types
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from minigrad.autograd.tensor import Tensor
-from minigrad.compiler.allowed import FILE_METHODS, IMMUTABLE, IMPURE_NAMES, impure, is_pure, refusal
-from minigrad.compiler.source import Namespace
-from minigrad.nn.module import Module, _members
+from minigrad.compiler.allowed import (
+    FILE_METHODS,
+    IMMUTABLE,
+    IMPURE_NAMES,
+    PLAIN_CLASSES,
+    impure,
+    is_ours,
+    is_pure,
+    refusal,
+)
+from minigrad.compiler.namespace import Namespace, is_true
+from minigrad.nn.module import Module, members
 from minigrad.ops.op import Op
 from minigrad.optim import Optimizer
 
@@ -31,16 +40,12 @@ MAX_ARRAY_BYTES = 16 << 20
 MAX_GUARDS = 20_000
 
 _REFLECTION = {"getattr", "setattr", "hasattr", "vars", "__dict__", "attrgetter", "methodcaller", "__getattribute__"}
-_NEVER_IN_A_STEP = {"__init__", "__new__", "__post_init__", "__repr__", "__del__", "__getstate__", "__setstate__"}
-_NEVER_IN_A_STEP |= {
-    "__init_subclass__",
-    "__reduce__",
-    "__reduce_ex__",
-    "__annotate__",
-    "__annotate_func__",
-    "__replace__",
+_CONSTRUCTORS = {"__init__", "__post_init__"}
+_NEVER_IN_A_STEP = {
+    *("__new__", "__repr__", "__del__", "__getstate__", "__setstate__", "__init_subclass__", "__reduce__"),
+    *("__reduce_ex__", "__annotate__", "__annotate_func__", "__replace__"),
 }
-_OPTIMIZER_STATE = {"lr", "steps", "state"}
+_WRITTEN_IN_PYTHON = 1 << 9  # A bit of a class's __flags__.
 
 
 @dataclass
@@ -60,14 +65,13 @@ class Captured:
         self.optimizers: list[tuple[Optimizer, str]] = []
         self.modules: list[Module] = []
         self._mentioned = {"forward"}
-        self._waiting: list[tuple[str, Callable[[], None]]] = []  # Attributes that no code has named yet.
-        self._visited: dict[int, Any] = {}
+        self._waiting: dict[str, list[Callable[[], None]]] = {}  # Attributes that no code has named yet.
+        self._visited: dict[Hashable, Any] = {}  # The values keep the ids in the keys from being reused.
 
     def walk(self, value: Any, path: str) -> None:
         self._visit(value, path)
-        while ready := [item for item in self._waiting if item[0] in self._mentioned or self._mentioned & _REFLECTION]:
-            self._waiting = [item for item in self._waiting if not any(item is each for each in ready)]
-            for _, follow in ready:
+        while ready := [key for key in self._waiting if key in self._mentioned or self._mentioned & _REFLECTION]:
+            for follow in [each for key in ready for each in self._waiting.pop(key)]:
                 follow()
         if methods := self._mentioned & FILE_METHODS:
             raise impure(f".{min(methods)}", None)
@@ -75,9 +79,8 @@ class Captured:
     def require(self, condition: str, path: str, undo: Callable[[], object] | None = None) -> None:
         self.guards.append(Guard(condition, path, undo))
         if len(self.guards) > MAX_GUARDS:
-            raise refusal(
-                path, f"takes the values to check past {MAX_GUARDS:,}", "Keep numbers in an array or a Tensor"
-            )
+            problem = f"takes the values to check past {MAX_GUARDS:,}"
+            raise refusal(path, problem, "Keep numbers in an array or a Tensor")
 
     def bind(self, expression: str, value: Any, path: str, undo: Callable[[], object] | None = None) -> None:
         """Guard that an expression keeps its value, and go on to what that value can reach."""
@@ -91,16 +94,31 @@ class Captured:
         self.require(condition, path, undo)
         self._visit(value, path)
 
+    def undo_changes(self, scope: dict[str, Any]) -> list[str]:
+        """Put back what has changed since the walk, and return the paths of those things."""
+        changed = [guard for guard in self.guards if not is_true(guard.condition, scope)]
+        for guard in changed:
+            if guard.undo:
+                guard.undo()
+        return [guard.path for guard in changed]
+
+    def _is_new(self, thing: Any, aspect: Hashable = None) -> bool:
+        count = len(self._visited)
+        self._visited[id(thing), aspect] = thing
+        return len(self._visited) > count
+
+    def _once_named(self, key: str, follow: Callable[..., None], *args: Any) -> None:
+        self._waiting.setdefault(key, []).append(functools.partial(follow, *args))
+
     def _visit(self, value: Any, path: str) -> None:
         if isinstance(value, enum.Enum):  # Its own methods may read other things.
             for key, method in vars(type(value)).items():
                 if isinstance(method, types.FunctionType | property) and not key.startswith("_"):
-                    self._waiting.append((key, functools.partial(self._visit, method, f"{path}.{key}")))
+                    self._once_named(key, self._visit, method, f"{path}.{key}")
         if isinstance(value, np.ufunc) and "vectorized" in value.__name__:
             raise impure(path, None)
-        if isinstance(value, IMMUTABLE) or id(value) in self._visited:
+        if isinstance(value, IMMUTABLE) or not self._is_new(value):
             return
-        self._visited[id(value)] = value
         kind = type(value)
         if isinstance(value, Tensor):
             self.tensors[id(value)] = value, path
@@ -110,7 +128,7 @@ class Captured:
             self._container(value, path)
         elif isinstance(value, types.ModuleType):
             self._module(value, path)
-        elif hasattr(kind, "_guarded_attributes"):
+        elif hasattr(kind, "_guarded_attributes"):  # A compiled function, which would pass for a routine below.
             self._instance(value, path)
         elif isinstance(value, functools.cached_property):
             self._visit(value.func, path)
@@ -134,11 +152,9 @@ class Captured:
     def _array(self, array: Any, path: str) -> None:
         if array.nbytes > MAX_ARRAY_BYTES:
             raise refusal(path, "is too large to compare on each call", "Pass it as an argument, or make it a Tensor")
-        name, before = self.names.name(array), array.copy()
-        same = f"{name}.shape == {array.shape} and {name}.tobytes() == {self.names.name(array.tobytes())}"
-        self.require(
-            f"{same} and {name}.dtype == {self.names.name(array.dtype)}", path, lambda: np.copyto(array, before)
-        )
+        name, content, dtype = map(self.names.name, (array, array.tobytes(), array.dtype))
+        same = f"{name}.shape == {array.shape} and {name}.tobytes() == {content} and {name}.dtype == {dtype}"
+        self.require(same, path, functools.partial(np.copyto, array, array.copy()))
 
     def _container(self, container: Any, path: str) -> None:
         name, is_mapping = self.names.name(container), isinstance(container, dict)
@@ -173,7 +189,7 @@ class Captured:
         """Reached only when a module is passed around whole, so any name in the code may be looked up on it."""
         for key in vars(module).keys() | ({"random"} if module is np else set()):
             if not key.startswith("__"):
-                self._waiting.append((key, functools.partial(self._attributes_of, module, [key], path)))
+                self._once_named(key, self._attributes_of, module, [key], path)
 
     def _attributes_of(self, value: Any, chain: list[str], path: str) -> None:
         """Follow `np.linalg.solve` or `config.scale` through modules."""
@@ -185,44 +201,42 @@ class Captured:
         self._visit(value, path)
 
     def _function(self, function: types.FunctionType, path: str) -> None:
-        name, scope = self.names.name(function), function.__globals__
-        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
+        name, scope, cells = self.names.name(function), function.__globals__, _filled_cells(function)
         if is_pure(scope.get("__name__")):
             self._compiled_function(function, path, scope["__name__"])
             if scope["__name__"].startswith(("minigrad", "contextlib", "functools")):  # These wrap users' functions.
                 for key, cell in cells.items():
-                    with contextlib.suppress(ValueError):
-                        self._visit(cell.cell_contents, key)
+                    self._visit(cell.cell_contents, key)
             return
         self.require(f"{name}.__code__ is {self.names.name(function.__code__)}", path)
         for attribute in ("__defaults__", "__kwdefaults__", "__dict__"):
             if getattr(function, attribute):
                 self.bind(f"{name}.{attribute}", getattr(function, attribute), f"{path}.{attribute}")
-        values = {}
-        for key, cell in cells.items():
-            with contextlib.suppress(ValueError):  # The variable has no value yet.
-                values[key] = cell.cell_contents
         for kind, key, chain in _references(function.__code__, self._mentioned):
-            if kind == "import":
-                if not is_pure(key) or key.split(".")[0] == "numpy":
-                    raise refusal(f"`import {key}` in {path}", "hides what it uses", "Import at the top of the file")
-                continue
-            value = scope.get(key, vars(builtins).get(key)) if kind == "global" else values.get(key)
-            is_module = isinstance(value, types.ModuleType)
-            if is_module:
-                self._attributes_of(value, chain, key)
-            place = (id(scope), key) if kind == "global" else (id(cells.get(key)), key)
-            if hash(place) in self._visited:
-                continue
-            self._visited[hash(place)] = place
-            if kind == "global" and is_module:
+            if kind == "global":
+                self._global(scope, key, chain)
+            elif kind == "free" and key in cells and key != "__class__":
+                self._cell(cells[key], key, chain)
+            elif kind == "import" and (not is_pure(key) or key.split(".")[0] == "numpy"):
+                raise refusal(f"`import {key}` in {path}", "hides what it uses", "Import at the top of the file")
+
+    def _global(self, scope: dict[str, Any], key: str, chain: list[str]) -> None:
+        value, is_new = scope.get(key, vars(builtins).get(key)), self._is_new(scope, key)
+        if isinstance(value, types.ModuleType):
+            self._attributes_of(value, chain, key)
+            if is_new:
                 self.require(f"{self.names.name(scope)}[{key!r}] is {self.names.name(value)}", key)
-            elif kind == "global":
-                self._entry(scope, key, key)
-                self._visit(value, key)
-            elif key in values and key != "__class__" and not is_module:
-                undo = functools.partial(setattr, cells[key], "cell_contents", value)
-                self.bind(f"{self.names.name(cells[key])}.cell_contents", value, key, undo)
+        elif is_new:
+            self._entry(scope, key, key)
+            self._visit(value, key)
+
+    def _cell(self, cell: types.CellType, key: str, chain: list[str]) -> None:
+        value = cell.cell_contents
+        if isinstance(value, types.ModuleType):
+            self._attributes_of(value, chain, key)
+        elif self._is_new(cell):
+            undo = functools.partial(setattr, cell, "cell_contents", value)
+            self.bind(f"{self.names.name(cell)}.cell_contents", value, key, undo)
 
     def _compiled_function(self, function: Any, path: str, module: str | None = None) -> None:
         """A function whose code is not walked must come from a library that is known to be pure."""
@@ -235,79 +249,81 @@ class Captured:
 
     def _class(self, kind: type, path: str, is_called: bool = False) -> None:
         for base in kind.__mro__:
-            if is_pure(base.__module__) and not (is_called and base.__name__ in IMPURE_NAMES):
+            module = base.__module__
+            if is_pure(module) and not (is_called and base.__name__ in IMPURE_NAMES):
                 continue
-            if not base.__flags__ & (1 << 9) or "__module__" not in vars(base) or base.__module__.startswith("numpy"):
-                raise impure(path, base.__module__)
-            if hash((id(base), is_called)) in self._visited:
-                continue
-            self._visited[hash((id(base), is_called))] = base
-            name = self.names.name(vars(base))
-            self.require(f"len({name}) == {len(vars(base))}", base.__name__)
-            for key, value in vars(base).items():
-                undo = functools.partial(setattr, base, key, value)
-                follow = functools.partial(self.bind, f"{name}[{key!r}]", value, f"{base.__name__}.{key}", undo)
-                is_special = key.startswith("__") and inspect.isfunction(value)
-                if is_special and (key not in _NEVER_IN_A_STEP or (is_called and key in ("__init__", "__post_init__"))):
-                    follow()
-                elif not key.startswith(("__", "_abc")) and not inspect.ismemberdescriptor(value):
-                    self._waiting.append((key, follow))
+            if not base.__flags__ & _WRITTEN_IN_PYTHON or "__module__" not in vars(base) or module.startswith("numpy"):
+                raise impure(path, module)
+            if self._is_new(base, is_called):
+                self._class_attributes(base, _NEVER_IN_A_STEP if is_called else _NEVER_IN_A_STEP | _CONSTRUCTORS)
+
+    def _class_attributes(self, kind: type, never_run: set[str]) -> None:
+        name = self.names.name(vars(kind))
+        self.require(f"len({name}) == {len(vars(kind))}", kind.__name__)
+        for key, value in vars(kind).items():
+            binding = f"{name}[{key!r}]", value, f"{kind.__name__}.{key}", functools.partial(setattr, kind, key, value)
+            if key.startswith("__") and inspect.isfunction(value) and key not in never_run:
+                self.bind(*binding)  # Python calls special methods without their being named.
+            elif not key.startswith(("__", "_abc")) and not inspect.ismemberdescriptor(value):
+                self._once_named(key, self.bind, *binding)
 
     def _instance(self, instance: Any, path: str) -> None:
         kind = type(instance)
         slots = [key for base in kind.__mro__ for key, value in vars(base).items() if inspect.ismemberdescriptor(value)]
-        foreign = [
-            base
-            for base in kind.__mro__[:-1]
-            if not base.__module__.startswith("minigrad") and is_pure(base.__module__)
-        ]
-        is_plain = all(
-            base.__name__ in ("SimpleNamespace", "Namespace", "_AttributeHolder", "ABC", "Generic") for base in foreign
-        )
-        if not is_plain or hasattr(kind, "iloc") or not (hasattr(instance, "__dict__") or slots):
+        foreign = {base.__name__ for base in kind.__mro__ if is_pure(base.__module__) and not is_ours(base)}
+        if not foreign <= PLAIN_CLASSES or hasattr(kind, "iloc") or not (hasattr(instance, "__dict__") or slots):
             if kind.__module__.startswith("numpy.random"):
                 raise impure(path, kind.__module__)
             raise refusal(path, f"is a {kind.__name__}, whose changes cannot be seen", "Pass its data as an argument")
         self._class(kind, path)
-        name, attributes = self.names.name(instance), getattr(instance, "__dict__", {})
-        skipped: set[str] = set()
+        self._attributes(instance, path, skipped=self._unguarded_attributes(instance, path))
+        for key in (key for key in slots if key != "__dict__" and hasattr(instance, key)):
+            undo = functools.partial(object.__setattr__, instance, key, getattr(instance, key))
+            self.bind(f"{self.names.name(instance)}.{key}", getattr(instance, key), f"{path}.{key}", undo)
+
+    def _unguarded_attributes(self, instance: Any, path: str) -> set[str]:
+        """In our own objects, those that are read afresh on each call or that do not affect the result."""
         if isinstance(instance, Module):
             self.modules.append(instance)
-            attributes.setdefault("training", instance.training)
-            skipped = {"training"}
-        elif isinstance(instance, Optimizer):
+            vars(instance).setdefault("training", instance.training)
+            return {"training"}
+        if isinstance(instance, Optimizer):
             self.optimizers.append((instance, path))
-            skipped = _OPTIMIZER_STATE | {"_setting_names", "_joined"}
-        elif isinstance(instance, Op):
-            skipped = set(attributes) - {"forward", "rules", "joint_rule"}
-        elif hasattr(kind, "_guarded_attributes"):
-            skipped = set(attributes) - kind._guarded_attributes
+            return {"lr", "steps", "state", "_setting_names", "_joined"}
+        if isinstance(instance, Op):
+            return set(vars(instance)) - {"forward", "rules", "joint_rule"}
+        guarded = getattr(type(instance), "_guarded_attributes", None)
+        return set() if guarded is None else set(vars(instance)) - guarded
 
+    def _attributes(self, instance: Any, path: str, skipped: set[str]) -> None:
+        kind, attributes = type(instance), getattr(instance, "__dict__", {})
         keys = set(attributes)
         for key, value in vars(kind).items() if not is_pure(kind.__module__) else ():
             if key not in keys and not key.startswith("_") and not callable(value):  # It may come to be shadowed.
-                self._waiting.append((key, functools.partial(self._entry, attributes, key, f"{path}.{key}")))
+                self._once_named(key, self._entry, attributes, key, f"{path}.{key}")
 
-        def drop_new_attributes() -> None:
+        def drop_new_ones() -> None:
             for key in set(attributes) - keys:
                 del attributes[key]
 
-        self.require(
-            f"len({self.names.name(attributes)}) == {len(attributes)}", f"{path}'s attributes", drop_new_attributes
-        )
+        self.require(f"len({self.names.name(attributes)}) == {len(attributes)}", f"{path}'s attributes", drop_new_ones)
         # Our own code is not walked, so everything that it might read counts as named.
-        is_ours = any(base.__module__.startswith("minigrad") and base is not Module for base in kind.__mro__)
-        for key, value in attributes.items():
-            follow = functools.partial(self._entry, attributes, key, f"{path}.{key}")
-            if key in skipped:
-                continue
-            if is_ours or (isinstance(instance, Module) and next(_members(key, value, ()), None)):
-                follow()
+        has_our_code = any(is_ours(base) and base is not Module for base in kind.__mro__)
+        for key in (key for key in attributes if key not in skipped):
+            if has_our_code or (isinstance(instance, Module) and any(members(attributes[key]))):
+                self._entry(attributes, key, f"{path}.{key}")
             else:
-                self._waiting.append((key, follow))
-        for key in (key for key in slots if key != "__dict__" and hasattr(instance, key)):
-            undo = functools.partial(object.__setattr__, instance, key, getattr(instance, key))
-            self.bind(f"{name}.{key}", getattr(instance, key), f"{path}.{key}", undo)
+                self._once_named(key, self._entry, attributes, key, f"{path}.{key}")
+
+
+def _filled_cells(function: types.FunctionType) -> dict[str, types.CellType]:
+    """The closure's variables that have a value yet."""
+    cells = {}
+    for key, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+        with contextlib.suppress(ValueError):
+            _ = cell.cell_contents
+            cells[key] = cell
+    return cells
 
 
 def _references(code: types.CodeType, mentioned: set[str]) -> Iterator[tuple[str, str, list[str]]]:

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from minigrad.arrays import FLOATS, Array, Shape
-from minigrad.compiler import kernels, program
+from minigrad.compiler import loops, program
 from minigrad.compiler.program import Instruction, Variable, check, leaves
-from minigrad.compiler.source import loop_dtypes, ufunc_of
 from minigrad.ops.elementwise import keep
 
 # Past this many multiplications BLAS may start threads, and those should be NumPy's rather than SciPy's.
 _SMALL_PRODUCT = 1 << 18
 _BOOL = np.dtype(bool)
-_IDENTITIES: dict[Any, Any] = {np.add: 0, np.multiply: 1, np.maximum: -np.inf, np.minimum: np.inf, np.logical_and: True}
+_REDUCTIONS = (np.add, np.multiply, np.maximum, np.minimum)
 
 
 @dataclass(eq=False)
@@ -93,6 +92,9 @@ class Lowering:
             self._models[variable] = variable.laid_out(np.empty(variable.size, variable.dtype))
         return self._models[variable]
 
+    def is_in_c_order(self, variable: Variable) -> bool:
+        return bool(self.model(variable).flags.c_contiguous)
+
     def copy(self, source: Variable) -> Variable:
         """The same values in fresh memory, in C order."""
         out = self._like(np.empty(source.shape, source.dtype))
@@ -110,11 +112,8 @@ class Lowering:
         if function is check:
             if args[0].weak or not _is_native(args[0]):
                 return False
-            every = self._like(np.empty((), bool))
-            self.steps += [
-                Reduce(every, np.logical_and, [args[0]], tuple(range(len(args[0].shape))), True),
-                Check([every]),
-            ]
+            every, axes = self._like(np.empty((), bool)), tuple(range(len(args[0].shape)))
+            self.steps += [Reduce(every, np.logical_and, [args[0]], axes, True), Check([every])]
             return True
         if out.weak or not all(map(_is_native, arrays)):
             return False
@@ -122,18 +121,20 @@ class Lowering:
             return self._view(instruction)
         if function in (operator.matmul, np.matmul) and not instruction.options:
             return self._product(out, *args)
-        if getattr(function, "__self__", None) in _IDENTITIES and function.__name__ == "reduce":
+        if getattr(function, "__self__", None) in _REDUCTIONS and function.__name__ == "reduce":
             return self._reduce(out, function.__self__, *args, **instruction.options)  # type: ignore[attr-defined]
         if function is program.astype:
             return (args[0].dtype.kind != "f" or out.dtype.kind in "fb") and self._map(out, None, args[:1], [out.dtype])
         if function is keep.forward or (function is np.where and len(args) == 3):
             operands = args if function is np.where else (args[1], args[0], 0)
             return self._map(out, np.where, operands, [_BOOL, out.dtype, out.dtype])
-        ufunc = ufunc_of(instruction)
+        if function is np.clip and len(args) == 3 and not instruction.options:
+            return self._clip(out, *args)
+        ufunc = instruction.ufunc
         if ufunc is None:
             return False
-        dtypes = loop_dtypes(ufunc, args)
-        return kernels.is_worth_a_loop(ufunc, dtypes, out.size) and self._map(out, ufunc, args, list(dtypes[:-1]))
+        dtypes = instruction.loop_dtypes()
+        return loops.is_worth_a_loop(ufunc, dtypes, out.size) and self._map(out, ufunc, args, list(dtypes[:-1]))
 
     def _map(self, out: Variable, function: Any, args: Any, dtypes: list[np.dtype[Any]]) -> bool:
         operands = []
@@ -148,6 +149,12 @@ class Lowering:
                 operands.append(np.asarray(arg).flat[0].astype(dtype))
         self.steps.append(Map(out, function, operands, dtypes))
         return True
+
+    def _clip(self, out: Variable, x: Any, low: Any, high: Any) -> bool:
+        if low is None or high is None or out.dtype not in FLOATS:
+            return False
+        raised, dtypes = self._like(self.model(out).copy("K")), [out.dtype] * 2
+        return self._map(raised, np.maximum, (x, low), dtypes) and self._map(out, np.minimum, (raised, high), dtypes)
 
     def _variable(self, value: Any) -> Variable:
         if type(value) is Variable:
@@ -172,27 +179,25 @@ class Lowering:
             view = function(self.model(source), *rest, **instruction.options)
         if type(view) is not np.ndarray:
             return False
-        self._alias(
-            instruction.out,
-            source,
-            view,
-            Instruction(function, (source, *instruction.args[1:]), instruction.options, instruction.out),
+        self._models[instruction.out] = view
+        self.aliases[instruction.out] = Alias(
+            self.root(source), replace(instruction, args=(source, *instruction.args[1:]))
         )
         return True
-
-    def _alias(self, out: Variable, source: Variable, view: Array, instruction: Instruction) -> None:
-        self._models[out], self.aliases[out] = view, Alias(self.root(source), instruction)
 
     def _reduce(
         self, out: Variable, ufunc: np.ufunc, x: Any, axis: Any = 0, dtype: Any = None, *rest: Any, **options: Any
     ) -> bool:
-        is_exact = out.dtype in FLOATS or ufunc is np.add
-        if rest or options.keys() - {"keepdims", "initial"} or leaves(options, Variable) or not is_exact:
+        if rest or options.keys() - {"keepdims", "initial"} or leaves((axis, options), Variable):
             return False
-        if type(x) is not Variable or not x.shape or out.dtype == bool or leaves(axis, Variable):
+        if type(x) is not Variable or not x.shape or out.dtype == bool:
             return False
+        low, high = (-np.inf, np.inf) if out.dtype in FLOATS else (np.iinfo(out.dtype).min, np.iinfo(out.dtype).max)
+        identity = low if ufunc is np.maximum else high if ufunc is np.minimum else ufunc.identity
         axes = normalize_axis_tuple(range(len(x.shape)) if axis is None else axis, len(x.shape))
-        self.steps.append(Reduce(out, ufunc, [x], axes, options.get("initial", _IDENTITIES[ufunc])))
+        self.steps.append(
+            Reduce(out, ufunc, [x], axes, identity if options.get("initial") is None else options["initial"])
+        )
         return True
 
     def _product(self, out: Variable, a: Any, b: Any) -> bool:

@@ -70,6 +70,10 @@ class Variable:
         if array.flags.c_contiguous:
             self.order = tuple(range(array.ndim))
 
+    @property
+    def form(self) -> tuple[Any, ...]:
+        return self.shape, self.dtype
+
     def laid_out(self, flat: Any) -> Any:
         """Flat memory as an array of this shape and order."""
         return flat.reshape([self.shape[axis] for axis in self.order]).transpose(np.argsort(self.order))
@@ -89,8 +93,35 @@ class Instruction:
         return leaves((self.args, self.options), Variable)
 
     @property
+    def ufunc(self) -> Any:
+        """The elementwise ufunc that it calls, on plain arguments, or else None."""
+        function: Any = OPERATORS.get(self.function, (None, self.function))[1]
+        is_elementwise = isinstance(function, np.ufunc) and function.nout == 1 and function.signature is None
+        is_plain = not self.options and not any(isinstance(arg, list | tuple | dict) for arg in self.args)
+        return function if is_elementwise and is_plain else None
+
+    def loop_dtypes(self) -> tuple[np.dtype[Any], ...]:
+        """The dtypes that its ufunc casts the arguments to, and that of the result."""
+        kinds = [
+            arg.kind if type(arg) is Variable and arg.weak else getattr(arg, "dtype", type(arg)) for arg in self.args
+        ]
+        return tuple(self.ufunc.resolve_dtypes((*[np.dtype(bool) if kind is bool else kind for kind in kinds], None)))
+
+    @property
     def has_effect(self) -> bool:
         return self.function in (check, draw)
+
+    @property
+    def is_movable(self) -> bool:
+        """Whether it can run at another point in the program, or not at all."""
+        return not (self.has_effect or self.shape_may_vary)
+
+    @property
+    def runs_users_code(self) -> bool:
+        if not self.shape_may_vary:
+            return False
+        is_given_code = any(callable(each) and not isinstance(each, type) for each in leaves((self.args, self.options)))
+        return is_given_code or not str(getattr(self.function, "__module__", "")).startswith("numpy")
 
 
 class CheckFailed(BaseException):
@@ -111,7 +142,7 @@ def without_dead_work(instructions: list[Instruction], results: Iterable[Variabl
     """Constants are folded and repeats are merged while tracing. This drops what nothing reads."""
     needed, kept = set(results), []
     for instruction in reversed(instructions):
-        if instruction.has_effect or instruction.shape_may_vary or instruction.out in needed:
+        if instruction.out in needed or not instruction.is_movable:
             needed.update(instruction.variables)
             kept.append(instruction)
     return kept[::-1]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -17,8 +18,8 @@ from minigrad.autograd.tensor import Tensor
 from minigrad.autograd.transforms import inside_transform
 from minigrad.autograd.views import live_views
 from minigrad.compiler.guards import Captured
+from minigrad.compiler.namespace import Namespace
 from minigrad.compiler.program import CheckFailed, Instruction, Variable, leaves, mapped, without_dead_work
-from minigrad.compiler.source import Namespace, is_true
 from minigrad.compiler.state import UNSET, Inputs, Slot
 from minigrad.compiler.tracer import RecordingGenerator, Trace, Tracer
 from minigrad.errors import CompileError
@@ -44,11 +45,13 @@ class Recording:
     result: Any = None
     is_steady: bool = True  # The state that it leaves has the form of the state that it takes.
 
-    def result_variables(self) -> list[Variable]:
-        return leaves(mapped(lambda v: v.value if type(v) is ReturnedTensor else v, self.result), Variable)
-
     def state_variables(self) -> list[Variable]:
         return leaves([value for _, value in self.writes], Variable)
+
+    def outputs(self) -> list[Variable]:
+        """The variables that are written or returned."""
+        results = mapped(lambda v: v.value if type(v) is ReturnedTensor else v, self.result)
+        return self.state_variables() + leaves(results, Variable)
 
     def written_expressions(self) -> Iterator[tuple[str, Any]]:
         for slot, value in self.writes:
@@ -91,34 +94,50 @@ def _record(
     given = mapped(lambda leaf: leaf, (traced_args, traced_kwargs))
     inputs.find_slots()
 
-    scope, stream = {**names, "args": args, "kwargs": kwargs}, trace.generator.bit_generator.state
-    originals = [slot.get(scope) for slot in inputs.slots]
+    scope = {**names, "args": args, "kwargs": kwargs}
     stand_ins = [
-        UNSET if slot.is_gradient and not reads_gradients else inputs.stand_in(value, slot.expression, slot.path)
-        for slot, value in zip(inputs.slots, originals)
+        UNSET
+        if slot.is_gradient and not reads_gradients
+        else inputs.stand_in(slot.get(scope), slot.expression, slot.path)
+        for slot in inputs.slots
     ]
     before = [mapped(_symbolic, value) for value in stand_ins]
+    outcome = Recording(inputs)
+    with _standing_in(inputs, stand_ins, scope) as keeps_graphs:
+        try:
+            result = function(*traced_args, **traced_kwargs)
+            if trace.errors:
+                raise trace.errors[0][1]
+            if mapped(id, (traced_args, traced_kwargs)) != mapped(id, given):
+                raise CompileError("It changes a list or a dict that it was given. Return the new values instead.")
+            if not keeps_graphs():
+                raise CompileError("It sets requires_grad, or stores a graph. Store t.detach(), or do it outside.")
+            after = [mapped(_symbolic, slot.get(scope)) for slot in inputs.slots]
+            outcome.result = mapped(lambda value: _returned(value, inputs), result)
+        except (Exception, CheckFailed) as error:
+            outcome.failure = error
+    if outcome.failure is None:
+        for slot, old, new in zip(inputs.slots, before, after):
+            if mapped(id, old) != mapped(id, new):
+                outcome.writes.append((slot, new))
+                outcome.is_steady &= old is UNSET or mapped(_type_of, old) == mapped(_type_of, new)
+        outcome.instructions = without_dead_work(trace.instructions, outcome.outputs())
+    return outcome
+
+
+@contextmanager
+def _standing_in(inputs: Inputs, stand_ins: list[Any], scope: dict[str, Any]) -> Iterator[Callable[[], bool]]:
+    """Put the stand-ins into their slots, and afterwards put everything back. Yields a test that no node changed."""
+    trace, originals = inputs.trace, [slot.get(scope) for slot in inputs.slots]
     tensors = [(tensor, tensor._node, getattr(tensor, "_origin", None)) for tensor, _ in inputs.tensors.values()]
-    outcome, token = Recording(inputs), is_tracing.set(True)
+    stream, token = trace.generator.bit_generator.state, is_tracing.set(True)
     try:
         for slot, value in zip(inputs.slots, stand_ins):
             slot.set(scope, value)
         for tensor in (tensor for tensor, _, origin in tensors if origin or live_views(tensor)):
             tensor._origin = _SharedWithOutside()  # type: ignore[assignment]
         with drawing_from(RecordingGenerator(trace)):  # type: ignore[arg-type]
-            result = function(*traced_args, **traced_kwargs)
-        if trace.errors:
-            raise trace.errors[0][1]
-        if mapped(id, (traced_args, traced_kwargs)) != mapped(id, given):
-            raise CompileError("It changes a list or a dict that it was given. Return the new values instead.")
-        if any(tensor._node is not node for tensor, node, _ in tensors):
-            raise CompileError(
-                "It changes requires_grad, or stores a graph in a Tensor. Store t.detach(), or do it outside."
-            )
-        after = [mapped(_symbolic, slot.get(scope)) for slot in inputs.slots]
-        outcome.result = mapped(lambda value: _returned(value, inputs), result)
-    except (Exception, CheckFailed) as error:
-        outcome.failure = error
+            yield lambda: all(tensor._node is node for tensor, node, _ in tensors)
     finally:
         is_tracing.reset(token)
         trace.forget_values()
@@ -131,23 +150,12 @@ def _record(
                 del tensor._origin
         for slot, value in zip(inputs.slots, originals):
             slot.set(scope, value)
-        changed = [guard for guard in captured.guards if not is_true(guard.condition, scope)]
-        for guard in changed:
-            if guard.undo:
-                guard.undo()
+        changed = inputs.captured.undo_changes(scope)
     if changed:
         raise CompileError(
-            f"Cannot compile this function: it changes {changed[0].path}, and a program would do that only once. "
+            f"Cannot compile this function: it changes {changed[0]}, and a program would do that only once. "
             "Do that outside the function, or keep the value in a Tensor and update that in place."
         )
-    if outcome.failure is None:
-        for slot, old, new in zip(inputs.slots, before, after):
-            if mapped(id, old) != mapped(id, new):
-                outcome.writes.append((slot, new))
-                outcome.is_steady &= old is UNSET or mapped(_type_of, old) == mapped(_type_of, new)
-        needed = outcome.state_variables() + outcome.result_variables()
-        outcome.instructions = without_dead_work(trace.instructions, needed)
-    return outcome
 
 
 def _symbolic(value: Any) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,9 +9,10 @@ import numpy as np
 from minigrad.arrays import Array
 from minigrad.autograd.graph import Leaf, Node
 from minigrad.autograd.tensor import Tensor, wrap
+from minigrad.compiler.namespace import Code, Namespace, fits, is_true
 from minigrad.compiler.program import Variable, draw, mapped
 from minigrad.compiler.recording import Recording, ReturnedTensor
-from minigrad.compiler.source import Code, Namespace, NumPySource, fits, is_true
+from minigrad.compiler.source import Body, NumPySource
 from minigrad.errors import CompileError
 from minigrad.ops.op import op
 from minigrad.optim.optimizer import STEPS_BETWEEN_FLUSHES
@@ -21,22 +21,13 @@ MISS: Any = object()  # A guard failed: this program is not for this call.
 EAGER: Any = object()  # A check on the values failed.
 
 
-@dataclass
-class Body:
-    """The computing part of a replay. It leaves each variable that is written or returned under its name."""
-
-    lines: list[str]
-    borrowed: set[Variable]  # Those whose memory someone else may go on to write to.
-    self_checked: frozenset[Variable] = frozenset()  # Inputs whose shapes `lines` checks.
-
-
 class Replay:
     def __init__(self, recording: Recording, kernels: bool, calls_until_kernels: int) -> None:
         self.recording, self.inputs, self.names = recording, recording.inputs, recording.inputs.names
         self.calls_until_kernels = calls_until_kernels
         self.conditions = self.inputs.conditions + [(each.condition, each.path) for each in self.inputs.captured.guards]
         # After such a call every guard still holds, as it runs none of the user's code.
-        self.keeps_guards = recording.is_steady and not any(each.shape_may_vary for each in recording.instructions)
+        self.keeps_guards = recording.is_steady and not any(each.runs_users_code for each in recording.instructions)
         self._build(kernels)
 
     def count_call(self) -> None:
@@ -49,11 +40,11 @@ class Replay:
         if kernels:
             from minigrad.compiler.schedule import kernel_body
 
-            body = Body(*kernel_body(recording))
+            body = kernel_body(recording)
         else:
             body = self._numpy_body()
         shapes = [fits(v.name, v, names) for v in self.inputs.loads if v not in body.self_checked]
-        draws = any(each.function is draw or each.shape_may_vary for each in recording.instructions)
+        draws = any(each.function is draw or each.runs_users_code for each in recording.instructions)
         lines = [
             "try:",
             f"    if not (is_guarded or {' and '.join(condition for condition, _ in self.conditions)}): return MISS",
@@ -68,9 +59,9 @@ class Replay:
             "    return EAGER",
             *self._ending(names, body.borrowed, readable=False),
         ]
-        names.update(MISS=MISS, EAGER=EAGER)
-        exec("\n    ".join(["def run(args, kwargs, is_guarded=False):", *lines]), names)
-        self.run = names.pop("run")
+        scope = {**names, "MISS": MISS, "EAGER": EAGER}  # Python looks globals up quickly only in a plain dict.
+        exec("\n    ".join(["def run(args, kwargs, is_guarded=False):", *lines]), scope)
+        self.run = scope.pop("run")
 
     def _numpy_body(self) -> Body:
         recording = self.recording
@@ -78,8 +69,7 @@ class Replay:
         for instruction in recording.instructions:
             if instruction.is_view and not borrowed.isdisjoint(instruction.variables):
                 borrowed.add(instruction.out)
-        needed = recording.state_variables() + recording.result_variables()
-        return Body(NumPySource(self.names, tuned=True).body(recording.instructions, needed), borrowed)
+        return Body(NumPySource(self.names, tuned=True).body(recording.instructions, recording.outputs()), borrowed)
 
     def _ending(self, names: Namespace, borrowed: set[Variable], readable: bool) -> list[str]:
         def owned(value: Any) -> Any:
@@ -108,8 +98,9 @@ class Replay:
 
     def listing(self) -> str:
         recording, names = self.recording, Namespace()
-        needed = recording.state_variables() + recording.result_variables()
-        body = NumPySource(names, tuned=False).body(recording.instructions, needed) + self._ending(names, set(), True)
+        body = NumPySource(names, tuned=False).body(recording.instructions, recording.outputs()) + self._ending(
+            names, set(), True
+        )
         loads = [f"{v.name} = {load.path}  # {_type_of(v)}" for v, load in self.inputs.loads.items()]
         arrays = [(name, value) for name, value in names.items() if type(value) is np.ndarray]
         constants = [f"# {name} is a constant, {_type_of(Variable(name, value))}" for name, value in arrays]

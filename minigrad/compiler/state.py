@@ -109,17 +109,13 @@ class Inputs:
             if kind is np.memmap or not value.dtype.isnative:
                 return self._converted(value, expression, path)
             return self._tracer(value, expression, path, is_argument=True)
-        if hasattr(kind, "iloc") or (
-            kind is list and self.lists_are_data and value and all(type(v) in (int, float, bool) for v in leaves(value))
-        ):
+        if hasattr(kind, "iloc") or (self.lists_are_data and _is_list_of_numbers(value)):
             return Table(self._converted(value, expression, path), kind)
         if kind in (tuple, list, dict) or hasattr(kind, "_fields"):
             keys = list(value) if kind is dict else range(len(value))
-            same = (
-                f"[*{expression}] == {names.code(keys)}"
-                if kind is dict and value
-                else f"len({expression}) == {len(value)}"
-            )
+            same = f"len({expression}) == {len(value)}"
+            if kind is dict and value:
+                same = f"[*{expression}] == {names.code(keys)}"
             if expression not in ("args", "kwargs"):
                 same = f"type({expression}) is {names.name(kind, kind.__name__)} and {same}"
             self.conditions.append((same, path))
@@ -148,6 +144,23 @@ class Inputs:
     def find_slots(self) -> None:
         """Call this once the arguments and everything captured are known."""
         names, captured = self.names, self.captured
+        for key, (tensor, expression, path) in self._distinct_tensors().items():
+            self.tensors[key] = tensor, expression
+            self.slots.append(Slot(f"{expression}._data", path))
+            leaf = names.name(tensor._node, "n") if key in captured.tensors else f"{expression}._node"
+            for field in ("grad", "applied", "stale") if type(tensor._node) is Leaf else ():
+                self.slots.append(Slot(f"{leaf}.{field}", f"{path}.{field}", is_gradient=True))
+        for optimizer, path in captured.optimizers:
+            values, states = names.name(vars(optimizer)), names.name(optimizer.state)
+            self.slots += [Slot(f"{values}[{key!r}]", f"{path}.{key}") for key in ("lr", "steps")]
+            self.conditions.append((f"{values}['state'] is {states}", f"{path}.state"))
+            self.slots += [Slot(f"{states}[{i}]", f"{path}.state[{i}]") for i in range(len(optimizer.state))]
+        for module in captured.modules:
+            self.slots.append(Slot(f"{names.name(vars(module))}['training']", "the training mode"))
+
+    def _distinct_tensors(self) -> dict[int, tuple[Tensor, str, str]]:
+        """Each Tensor once, with its expression and path. Which arguments are the same Tensor is guarded."""
+        names, captured = self.names, self.captured
         known = {key: (tensor, names.name(tensor, "t"), path) for key, (tensor, path) in captured.tensors.items()}
         for tensor, expression, path in known.values():
             if tensor._node is not None and type(tensor._node) is not Leaf:
@@ -162,23 +175,7 @@ class Inputs:
             others.append(f"type({expression}._node) is {names.name(type(tensor._node))}")
             self.conditions.append((" and ".join(others), expression))
             known[id(tensor)] = tensor, expression, "argument"
-
-        for key, (tensor, expression, path) in known.items():
-            self.tensors[key] = tensor, expression
-            self.slots.append(Slot(f"{expression}._data", path))
-            leaf = names.name(tensor._node, "n") if key in captured.tensors else f"{expression}._node"
-            for field in ("grad", "applied", "stale") if type(tensor._node) is Leaf else ():
-                self.slots.append(Slot(f"{leaf}.{field}", f"{path}.{field}", is_gradient=True))
-        for optimizer, path in captured.optimizers:
-            values = names.name(vars(optimizer))
-            self.slots += [Slot(f"{values}[{key!r}]", f"{path}.{key}") for key in ("lr", "steps")]
-            self.conditions.append((f"{values}['state'] is {names.name(optimizer.state)}", f"{path}.state"))
-            self.slots += [
-                Slot(f"{names.name(optimizer.state)}[{i}]", f"{path}.state[{i}]") for i in range(len(optimizer.state))
-            ]
-        self.slots += [
-            Slot(f"{names.name(vars(module))}['training']", "the training mode") for module in captured.modules
-        ]
+        return known
 
     def stand_in(self, value: Any, expression: str, path: str) -> Any:
         """What a slot holds while tracing. Arrays and numbers are traced; the structure around them is guarded."""
@@ -205,6 +202,10 @@ class Inputs:
             for slot, value in zip(self.slots, saved):
                 slot.set(scope, value)
             raise
+
+
+def _is_list_of_numbers(value: Any) -> bool:
+    return type(value) is list and bool(value) and all(type(item) in (int, float, bool) for item in leaves(value))
 
 
 @functools.lru_cache(maxsize=4096)

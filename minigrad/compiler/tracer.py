@@ -9,7 +9,7 @@ import operator
 import sys
 import traceback
 from collections.abc import Hashable, Iterator, Sequence
-from functools import partial, partialmethod
+from functools import partial
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -17,19 +17,8 @@ import numpy as np
 
 from minigrad.arrays import Array, read_only
 from minigrad.autograd.tensor import Tensor
-from minigrad.compiler.program import (
-    OPERATORS,
-    VIEWS,
-    Instruction,
-    Variable,
-    astype,
-    check,
-    draw,
-    leaves,
-    mapped,
-    reshape,
-    transpose,
-)
+from minigrad.compiler import program
+from minigrad.compiler.program import OPERATORS, VIEWS, Instruction, Variable, check, draw, leaves, mapped
 from minigrad.errors import CompileError, UnknownValueError
 from minigrad.ops.index import masked
 from minigrad.ops.op import Function, Op, Operand, Settings
@@ -44,9 +33,7 @@ _REWRITES = {
     "Writing into an ndarray": "Write `a = a + x` rather than `a += x`, or work on a Tensor.",
     "Assignment into an ndarray": "Assign into a Tensor instead.",
 }
-
-
-_FIXED_SHAPE = {*OPERATORS, *VIEWS, astype, check, draw, np.count_nonzero, np.stack, np.concatenate, np.clip}
+_FIXED_SHAPE = {*OPERATORS, *VIEWS, program.astype, check, draw, np.count_nonzero, np.stack, np.concatenate, np.clip}
 
 
 class Trace:
@@ -78,23 +65,25 @@ class Trace:
         is_pure = function is not draw and (fixed_shape or getattr(function, "__module__", "").startswith("numpy"))
         key = (function, repr(mapped(_identity, symbolic))) if is_pure else object()
         if key not in self._seen:
-            real_args, real_options = mapped(lambda a: read_only(a.value) if type(a) is Tracer else a, (args, options))
-            if any(mode == "raise" != self._error_handling[kind] for kind, mode in np.geterr().items()):
-                raise CompileError("A program cannot raise on floating-point errors. Put np.errstate around the call.")
-            try:
-                with drawing_from(self.generator):
-                    value = function(*real_args, **real_options)
-            except Exception as error:
-                self.fail(error)
+            value = self._really_call(function, args, options)
             is_view = any(_overlap(value, tracer.value) for tracer in tracers)
             out = self.variable(value)
             self.instructions.append(Instruction(function, symbolic[0], symbolic[1], out, is_view, not fixed_shape))
             self._seen[key] = out, value
             if function is draw:
-                self._draws.append(
-                    (self.instructions[-1], [frame for frame, _ in traceback.walk_stack(sys._getframe())])
-                )
+                callers = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+                self._draws.append((self.instructions[-1], callers))
         return self._traced(*self._seen[key], tracers)
+
+    def _really_call(self, function: Function, args: Sequence[Any], options: Settings) -> Any:
+        if any(mode == "raise" != self._error_handling[kind] for kind, mode in np.geterr().items()):
+            raise CompileError("A program cannot raise on floating-point errors. Put np.errstate around the call.")
+        args, options = mapped(lambda arg: read_only(arg.value) if type(arg) is Tracer else arg, (args, options))
+        try:
+            with drawing_from(self.generator):
+                return function(*args, **options)
+        except Exception as error:
+            self.fail(error)
 
     def forget_values(self) -> None:
         """A program outlives its trace, and must not keep every intermediate array of that one call alive."""
@@ -165,9 +154,7 @@ class RecordingGenerator:
 
     def __getattr__(self, method: str) -> Function:
         if method in ("bit_generator", "spawn", "shuffle", "bytes"):
-            raise CompileError(
-                f"The generator's {method} cannot be compiled. Seed outside, and shuffle by permutation."
-            )
+            raise CompileError(f"generator().{method} cannot be compiled. Seed outside, and shuffle by permutation.")
         return lambda *args, **options: self._trace.record(draw, (method, *args), options)
 
 
@@ -243,8 +230,8 @@ class Tracer(Operand):
             self._unknown("A rule that is differentiated again")
         if error is not None:
             self.trace.forget_attempt(error)
-        is_ours = getattr(function, "__module__", "").startswith("minigrad.ops")
-        return self.trace.record(function, args, options, fixed_shape=is_ours)
+        is_our_op = getattr(function, "__module__", "").startswith("minigrad.ops")
+        return self.trace.record(function, args, options, fixed_shape=is_our_op)
 
     # As an ndarray.
 
@@ -282,11 +269,15 @@ class Tracer(Operand):
 
     def reshape(self, *shape: Any) -> Any:
         new = self.value.reshape(*shape).shape
-        return self if new == self.shape else self.trace.record(reshape, (self, new), {})
+        return self if new == self.shape else self.trace.record(program.reshape, (self, new), {})
 
     def transpose(self, *axes: Any) -> Any:
         order = (axes[0] if len(axes) == 1 else axes) or range(self.ndim)[::-1]
-        return self.trace.record(transpose, (self, tuple(np.atleast_1d(order).tolist())), {}) if self.ndim else self
+        return (
+            self.trace.record(program.transpose, (self, tuple(np.atleast_1d(order).tolist())), {})
+            if self.ndim
+            else self
+        )
 
     @property
     def T(self) -> Any:
@@ -298,7 +289,7 @@ class Tracer(Operand):
 
     def astype(self, dtype: Any, copy: bool = True) -> Any:
         if self.dtype != dtype:
-            return self.trace.record(astype, (self, np.dtype(dtype)), {})
+            return self.trace.record(program.astype, (self, np.dtype(dtype)), {})
         return self.copy() if copy else self
 
     def copy(self) -> Tracer:
@@ -312,23 +303,18 @@ def _without_tensor(value: Any) -> Any:
     return value._data if isinstance(value, Tensor) else value
 
 
-def _operate(function: Function, reflected: bool, tracer: Tracer, *others: Any) -> Any:
-    if others and isinstance(others[0], Tensor):
+def _operate(function: Function, *operands: Any) -> Any:
+    if any(isinstance(operand, Tensor) for operand in operands):
         return NotImplemented
-    if (
-        function is operator.pow
-        and not reflected
-        and type(others[0]) is int
-        and others[0] == 2
-        and tracer.variable.dtype.kind == "f"
-    ):
-        function, others = operator.mul, (tracer,)
-    return tracer.trace.record(function, (*others, tracer) if reflected else (tracer, *others), {})
+    first, last = operands[0], operands[-1]
+    if function is operator.pow and type(last) is int and last == 2 and first.variable.dtype.kind == "f":
+        function, operands = operator.mul, (first, first)
+    return (first if type(first) is Tracer else last).trace.record(function, operands, {})
 
 
 def _operate_in_place(function: Function, tracer: Tracer, other: Any) -> Any:
     """Variables never change, so the Tracer moves on to a new one."""
-    new = _operate(function, False, tracer, other)
+    new = _operate(function, tracer, other)
     if new is NotImplemented or type(tracer.value) is not np.ndarray:
         return new
     if tracer.is_shared or new.shape != tracer.shape or not np.can_cast(new.dtype, tracer.dtype, "same_kind"):
@@ -338,15 +324,13 @@ def _operate_in_place(function: Function, tracer: Tracer, other: Any) -> Any:
     return tracer
 
 
-for _function in OPERATORS:
-    _name = _function.__name__.rstrip("_")
-    setattr(
-        Tracer, f"__{_name}__", partialmethod(lambda self, f, *others: _operate(f, False, self, *others), _function)
-    )
-    if OPERATORS[_function][1].nin == 2 and _name not in ("lt", "le", "gt", "ge", "eq", "ne"):
-        setattr(
-            Tracer, f"__r{_name}__", partialmethod(lambda self, f, other: _operate(f, True, self, other), _function)
-        )
-        setattr(
-            Tracer, f"__i{_name}__", partialmethod(lambda self, f, other: _operate_in_place(f, self, other), _function)
-        )
+def _define_operator(function: Function, ufunc: np.ufunc) -> None:
+    name = function.__name__.rstrip("_")
+    setattr(Tracer, f"__{name}__", lambda *operands: _operate(function, *operands))
+    if ufunc.nin == 2 and name not in ("lt", "le", "gt", "ge", "eq", "ne"):
+        setattr(Tracer, f"__r{name}__", lambda self, other: _operate(function, other, self))
+        setattr(Tracer, f"__i{name}__", lambda self, other: _operate_in_place(function, self, other))
+
+
+for _function, (_, _ufunc) in OPERATORS.items():
+    _define_operator(_function, _ufunc)

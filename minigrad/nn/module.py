@@ -70,7 +70,7 @@ class Module:
     def _named(self, kind: Any) -> Iterator[tuple[str, Any]]:
         """Each member of a kind once, under the first of its names."""
         seen: set[int] = set()
-        for name, member in _members("", self, ()):
+        for name, member in members(self):
             if isinstance(member, kind) and id(member) not in seen:
                 seen.add(id(member))
                 yield name, member
@@ -124,7 +124,7 @@ class Module:
         return self
 
     def _saved(self) -> dict[str, Tensor]:
-        return {name: member for name, member in _members("", self, ()) if isinstance(member, Tensor)}
+        return {name: member for name, member in members(self) if isinstance(member, Tensor)}
 
     def state_dict(self) -> dict[str, NDArray[Any]]:
         """Copies of the parameters and buffers, under PyTorch's keys."""
@@ -176,17 +176,15 @@ class Module:
         if not any(module is not self for module in self.modules()):
             return repr(self)
         frozen = sum(parameter.size for parameter in parameters if not parameter.requires_grad)
-        total = f"{sum(parameter.size for parameter in parameters):,} parameters" + f", {frozen:,} frozen" * (
-            frozen > 0
-        )
-        return f"{_outline(self, (), counts=True)}\n{total}"
+        total = f"{sum(parameter.size for parameter in parameters):,} parameters"
+        return f"{_outline(self, (), counts=True)}\n{total}" + (f", {frozen:,} frozen" if frozen else "")
 
 
 def _is_setting(value: Any) -> bool:
     return isinstance(value, int | float | str) or (type(value) is tuple and all(map(_is_setting, value)))
 
 
-def _members(name: str, value: Any, within: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
+def members(value: Any, name: str = "", within: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
     """Every Module, Parameter and Buffer under `value`, by dotted name. `within` stops it going in circles."""
     items: Iterable[tuple[Any, Any]]
     if isinstance(value, Parameter | Buffer):
@@ -206,18 +204,18 @@ def _members(name: str, value: Any, within: tuple[int, ...]) -> Iterator[tuple[s
             raise StateError(f"{name} is a set, which has no order to save its layers in. Use a list or a dict.")
         return
     for key, item in items:
-        yield from _members(f"{name}.{key}" if name else str(key), item, (*within, id(value)))
+        yield from members(item, f"{name}.{key}" if name else str(key), (*within, id(value)))
 
 
 def _outline(module: Module, within: tuple[int, ...], counts: bool = False) -> str:
     lines, inside = [], None
-    for name, member in _members("", module, within):
+    for name, member in members(module, "", within):
         if name and isinstance(member, Module) and not (inside and name.startswith(inside)):
             inside = f"{name}."
             lines.append(f"({name}): {_outline(member, (*within, id(module)), counts)}")
     settings = module.extra_repr()
     if not lines:
-        size = sum([m.size for _, m in _members("", module, within) if counts and isinstance(m, Parameter)])
+        size = sum([m.size for _, m in members(module, "", within) if counts and isinstance(m, Parameter)])
         return f"{type(module).__name__}({settings})" + (f"  # {size:,} parameters" if size else "")
     body = "\n".join([settings, *lines] if settings else lines).replace("\n", "\n  ")
     return f"{type(module).__name__}(\n  {body}\n)"

@@ -5,12 +5,17 @@ Each takes its route only for plain ndarrays. On Tensors and while tracing, it m
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from minigrad.arrays import FLOATS, Array, Axis, Shape
 
+LONG = 3000  # From this many elements on, a route that is slow to start can win.
+
+_add: Any = np.add.reduce
+_greatest: Any = np.maximum.reduce
 _ONES = {dtype: np.ones(1024, dtype) for dtype in FLOATS}
 
 
@@ -28,11 +33,11 @@ def product(a: Array, b: Array) -> Array:
 
 def total(x: Array, axis: Axis, keepdims: bool = False) -> Array:
     """np.add.reduce. Down columns or along short rows, a product with ones is several times quicker."""
-    if type(x) is not np.ndarray or type(axis) not in (int, tuple) or x.dtype not in FLOATS or not x.flags.c_contiguous:
-        return np.add.reduce(x, axis, keepdims=keepdims)
+    if type(x) is not np.ndarray or type(axis) not in (int, tuple) or not _is_packed_floats(x):
+        return _add(x, axis, keepdims=keepdims)
     before, after, shape = _as_rows(x.shape, axis, keepdims)
     if (before < 4 and after == 1) or after > 256:  # NumPy adds a long row in pairs, which loses fewer digits.
-        return np.add.reduce(x, axis, keepdims=keepdims)
+        return _add(x, axis, keepdims=keepdims)
     if before > 1:
         x = _ones(before, x.dtype).dot(x if x.ndim == 2 else x.reshape(before, -1))
     if after > 1:
@@ -42,12 +47,16 @@ def total(x: Array, axis: Axis, keepdims: bool = False) -> Array:
 
 def greatest(x: Array, axis: Axis, keepdims: bool = False, **initial: float) -> Array:
     """np.maximum.reduce, which is slow to start on each of many short rows."""
-    if type(x) is np.ndarray and x.size > 2000 and type(axis) in (int, tuple) and x.flags.c_contiguous:
+    if type(x) is np.ndarray and x.size > LONG and type(axis) in (int, tuple) and _is_packed_floats(x):
         before, after, shape = _as_rows(x.shape, axis, keepdims)
         if before == 1 < after < 256:
             tops = np.maximum.reduceat(x.reshape(-1), np.arange(0, x.size, after)).reshape(shape)
-            return maximum(tops, *initial.values()) if initial else tops
-    return np.maximum.reduce(x, axis, keepdims=keepdims, **initial)
+            return maximum(tops, x.dtype.type(*initial.values())) if initial else tops
+    return _greatest(x, axis, keepdims=keepdims, **initial)
+
+
+def _is_packed_floats(x: Array) -> bool:
+    return x.dtype in FLOATS and x.flags.c_contiguous
 
 
 @functools.lru_cache(maxsize=1024)
@@ -78,7 +87,7 @@ def minimum(x: Array, y: Array) -> Array:
 
 
 def _is_long_against_one(x: Array, y: Array) -> bool:
-    return type(x) is np.ndarray and x.size > 3000 and x.dtype in FLOATS and type(y) in (int, float, x.dtype.type)
+    return type(x) is np.ndarray and x.size > LONG and x.dtype in FLOATS and type(y) in (int, float, x.dtype.type)
 
 
 def broadcast_to(x: Array, shape: Shape) -> Array:

@@ -11,7 +11,7 @@ from minigrad.ops import quick
 from minigrad.ops.elementwise import cast, keep, nonzero
 from minigrad.ops.index import diagonal
 from minigrad.ops.op import Function, implements, op, plain
-from minigrad.ops.shape import broadcast_to, flip, in_dtype, moveaxis
+from minigrad.ops.shape import along, broadcast_to, in_dtype, moveaxis
 
 # These start twice as fast as np.sum and its kin.
 _add: Function = np.add.reduce
@@ -162,7 +162,12 @@ def cumsum(x: Array, *, axis: int) -> Array:
     return x.cumsum(axis)
 
 
-cumsum.defvjp(lambda g, out, x, *, axis: flip(cumsum(flip(g, axis=axis), axis=axis), axis=axis))
+def _cumsum_rule(g: Array, out: Array, x: Array, *, axis: int) -> Array:
+    backwards = along(axis, x.ndim, slice(None, None, -1))
+    return g[backwards].cumsum(axis)[backwards]
+
+
+cumsum.defvjp(_cumsum_rule)
 
 
 @implements(np.sum)

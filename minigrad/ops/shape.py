@@ -38,7 +38,8 @@ broadcast_to.defvjp(lambda g, out, x, *, shape: g)
 
 @op(views=True)
 def flip(x: Array, *, axis: Axis) -> Array:
-    return np.flip(x, axis)
+    axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim)
+    return x[tuple([slice(None, None, -1 if i in axes else None) for i in range(x.ndim)])]
 
 
 flip.defvjp(lambda g, out, x, *, axis: flip(g, axis=axis))

@@ -69,7 +69,7 @@ def best_tap(patches: Array) -> Array:
 
 def _best_tap_rule(g: Array, out: Array, patches: Array) -> Array:
     taps = patches.shape[1]
-    ranks = np.arange(taps, 0, -1, np.min_scalar_type(taps)).reshape((taps,) + (1,) * (patches.ndim - 2))
+    ranks = np.arange(taps, 0, -1, dtype=np.min_scalar_type(taps)).reshape((taps,) + (1,) * (patches.ndim - 2))
     winner = np.maximum.reduce((plain(patches) == plain(out)[:, None]) * ranks, 1, keepdims=True)
     return keep(g[:, None], winner == ranks)
 

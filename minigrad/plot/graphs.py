@@ -40,9 +40,8 @@ def graph(output: Tensor, names: Mapping[str, Tensor] | Module | None = None, *,
     if output._node is None:
         raise diagnose.no_graph()
     nodes = ancestry([output._node])
-    count = len(nodes) + sum(
-        p is None and x is not None for n in nodes if n.parents for p, x in zip(n.parents, n.inputs)
-    )
+    inputs = [pair for node in nodes if node.parents for pair in zip(node.parents, node.inputs)]
+    count = len(nodes) + sum(parent is None and value is not None for parent, value in inputs)
     if count > MAX_BOXES:
         raise SettingError(
             f"This graph has {count} nodes, and more than {MAX_BOXES} cannot be read. Draw a part of it."
@@ -95,11 +94,7 @@ def _boxes(nodes: list[Node], named: Mapping[str, Tensor]) -> list[_Box]:
                 inputs.append(boxes[parent])
         title = [": ".join(filter(None, [name, node.op.name])) if node.parents else name or "leaf"]
         value = node.out if node.parents else values.get(node)
-        lines = (
-            title
-            + [f"= {_shown(value)}"] * (value is not None)
-            + ([] if node.grad is None else [f"grad {_shown(node.grad)}"])
-        )
+        lines = title + [f"{what} {_shown(x)}" for what, x in (("=", value), ("grad", node.grad)) if x is not None]
         boxes[node] = _Box(lines, "op" if node.parents else "leaf", inputs)
     return list(boxes.values())
 

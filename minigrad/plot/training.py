@@ -27,10 +27,8 @@ Range: TypeAlias = tuple[float, float]
 def loss_curve(history: History, *, label: str = "training", ax: Axes | None = None) -> Axes:
     """The loss against the epoch, on a log scale if it falls a long way. Reuse `ax` to compare runs."""
     ax = canvas.axes(ax)
-    for name, values in (
-        (label, history.loss),
-        ("validation" if label == "training" else f"{label}, validation", history.val_loss),
-    ):
+    validation = "validation" if label == "training" else f"{label}, validation"
+    for name, values in ((label, history.loss), (validation, history.val_loss)):
         if values:
             ax.plot(range(1, len(values) + 1), values, "." * (len(values) <= 40) + "-", label=name, gid="legend")
     if history.loss and 0 < 50 * min(history.loss) < max(history.loss):
@@ -68,10 +66,8 @@ def loss_surface(
         raise SettingError(f"Choose two different scalars from {list(named)}, as in parameters=[(name, index), ...].")
     if history is not None and not history.path:
         raise DataError("This history has no path. Train with fit(..., record_path=True).")
-    paths = [
-        np.array([w[i] for w in (history.path[name] if history is not None else [named[name].numpy()])])
-        for name, i in chosen
-    ]
+    visited = {name: [p.numpy()] for name, p in named.items()} if history is None else history.path
+    paths = [np.array([values[index] for values in visited[name]]) for name, index in chosen]
     margins = [0.3 * np.ptp(path) or max(1, abs(path[0]) / 2) for path in paths]
     limits = ranges or [(path.min() - margin, path.max() + margin) for path, margin in zip(paths, margins)]
     across, up = (np.linspace(low, high, settings.count("resolution", resolution, low=2)) for low, high in limits)
@@ -89,14 +85,11 @@ def loss_surface(
     filled = ax.contourf(across, up, heights, levels if len(levels) > 1 else None, colors=_shades(len(levels) - 1))
     ax.contour(across, up, heights, filled.levels, colors="0.45", linewidths=0.5)
     ax.figure.colorbar(filled, ax=ax, label="loss", format="%.3g")
+    start, end = np.transpose(paths)[[0, -1]]
     if history is not None:
         ax.plot(*paths, "." * (len(paths[0]) <= 100) + "-", color="tab:red", label="descent", gid="legend")
-        ax.plot(
-            paths[0][0], paths[1][0], "o", color="tab:red", fillstyle="none", markersize=10, label="start", gid="legend"
-        )
-    ax.plot(
-        paths[0][-1], paths[1][-1], "k*", markersize=11, label="end" if history is not None else "model", gid="legend"
-    )
+        ax.plot(*start, "o", color="tab:red", fillstyle="none", markersize=10, label="start", gid="legend")
+    ax.plot(*end, "k*", markersize=11, label="model" if history is None else "end", gid="legend")
     ax.set(xlim=limits[0], ylim=limits[1])
     ax.locator_params(axis="x", nbins=4)  # Long tick labels would run into each other.
     ax.ticklabel_format(scilimits=(-3, 4))

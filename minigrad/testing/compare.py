@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -193,12 +193,17 @@ def promotions(point: Point) -> Iterator[str]:
         if node.out.dtype != np.float32:
             yield from () if op.built_in else [f"{op.name} returns {node.out.dtype} for float32 inputs"]
             continue
-        call: Callable[[Any], Any] = lambda rule: rule(np.ones_like(node.out), node.out, *node.inputs, **node.settings)  # noqa: B023, E731
-        shares = call(op.joint_rule) if op.joint_rule else [p and r and call(r) for p, r in zip(node.parents, op.rules)]
-        for position, (share, parent) in enumerate(zip(shares, node.parents)):
+        for position, (share, parent) in enumerate(zip(_raw_shares(node), node.parents)):
             dtype = getattr(getattr(share, "values", share), "dtype", None)
             if parent and dtype is not None and dtype == np.float64:
                 yield f"the rule for input {position} of {op.name} returns float64 for float32 inputs"
+
+
+def _raw_shares(node: Node) -> Any:
+    arguments = (np.ones_like(node.out), node.out, *node.inputs)
+    if node.op.joint_rule:
+        return node.op.joint_rule(*arguments, **node.settings)
+    return [parent and rule and rule(*arguments, **node.settings) for parent, rule in zip(node.parents, node.op.rules)]
 
 
 def numeric_gradient(point: Point, position: int) -> Array:

@@ -79,9 +79,8 @@ class Point:
         """Points on opposite sides of this one, in directions that depend only on the seed."""
         rng, found = self.random(), []
         for _ in range(pairs):
-            moves = [
-                (abs(x) + (x == 0)) * rng.uniform(0.2, 1, x.shape) * rng.choice([-1, 1], x.shape) for x in self.inputs
-            ]
+            sizes = [abs(x) + (x == 0) for x in self.inputs]
+            moves = [size * rng.uniform(0.2, 1, size.shape) * rng.choice([-1, 1], size.shape) for size in sizes]
             for side in (distance, -distance):
                 found.append(replace(self, inputs=[np.asarray(x + side * m) for x, m in zip(self.inputs, moves)]))
         return found
@@ -97,9 +96,8 @@ class Point:
         """A bound on the rounding error in `rise`, allowing for cancellation inside the function."""
         rng = self.random()
         try:
-            typical = np.max(
-                abs(replace(self, inputs=[np.asarray(rng.uniform(0.3, 0.9, x.shape)) for x in self.inputs]).value())
-            )
+            ordinary = replace(self, inputs=[np.asarray(rng.uniform(0.3, 0.9, x.shape)) for x in self.inputs])
+            typical = np.max(abs(ordinary.value()))
         except Exception:
             typical = 1.0
         # A function that is tiny everywhere is not thereby noisy.

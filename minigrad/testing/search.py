@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from minigrad.arrays import Array
 from minigrad.autograd.tensor import wrap
-from minigrad.errors import GraphError, ShapeError, UnsupportedError
+from minigrad.errors import GraphError, RuleShapeError, UnsupportedError
 from minigrad.testing import report
 from minigrad.testing.compare import Comparison, Mismatch, compare_with_oracle, promotions
 from minigrad.testing.point import Point, TensorFunction
@@ -134,15 +134,10 @@ class Search:
                 self.reached[name] = self.reached.get(name, False) or g is not None or name not in case.parameters
             for order in range(1, self.order + 1):
                 point = point.differentiated() if order > 1 else point
-                if order == 1 and expected is not None:
-                    confirmed = compare_with_oracle(point, expected)
-                else:
-                    comparison = Comparison(point).run()
-                    confirmed = comparison.confirmed
-                    if comparison.at_kink or not all(np.isfinite(g).all() for g in comparison.found):
-                        self.confirmed.update((order, names[i]) for i in confirmed if i < len(names))
-                        break
+                confirmed, is_smooth = _compared(point, expected if order == 1 else None)
                 self.confirmed.update((order, names[i]) for i in confirmed if i < len(names))
+                if not is_smooth:
+                    break
             if fault := next(promotions(first), None):
                 cause = "likely cause: a NumPy float64 scalar, an integer array, or a mask times a Python float"
                 return Failure(case, "gradient promotes float32", [fault, cause])
@@ -151,7 +146,7 @@ class Search:
         except Mismatch as mismatch:
             return Failure(case, f"{_ORDINALS.get(order, f'derivative of order {order}')} is wrong", [], mismatch)
         except Exception as error:
-            if case.shapes_are_guessed and isinstance(error, ShapeError) and "broadcasts=True" in str(error):
+            if case.shapes_are_guessed and isinstance(error, RuleShapeError) and error.may_broadcast:
                 return None
             return _raised(case, _ORDINALS.get(order, "derivative"), error)
         return None
@@ -190,10 +185,18 @@ class Search:
         )
 
 
+def _compared(point: Point, oracle: list[Array] | None) -> tuple[set[int], bool]:
+    """The inputs whose gradient is confirmed, and whether the point is smooth enough for the next order."""
+    if oracle is not None:
+        return compare_with_oracle(point, oracle), True
+    comparison = Comparison(point).run()
+    return comparison.confirmed, not comparison.at_kink and all(np.isfinite(g).all() for g in comparison.found)
+
+
 def _raised(case: Case, stage: str, error: Any) -> Failure:
     details = [f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())]
     if "read-only" in str(error):
         details.append("likely cause: it changes its inputs in place")
-    elif isinstance(error, ShapeError) and "returned shape" in str(error):
+    elif isinstance(error, RuleShapeError):
         details.append("likely cause: a transposed gradient, or a missing sum over broadcast axes")
     return Failure(case, f"{stage} raised an error", details)

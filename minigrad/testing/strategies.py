@@ -115,12 +115,10 @@ def labels(shape: int | Shape, classes: int) -> st.SearchStrategy[Array]:
 @st.composite
 def _any_arguments(draw: st.DrawFn, count: int, broadcast: bool) -> tuple[Any, ...]:
     """Arguments for a function of which nothing is known but their number."""
-    layout = draw(
-        st.sampled_from(["same", *["broadcast" if broadcast else "same"] * 2, "same", "chain"][: 4 * count - 3])
-    )
+    layouts = ["same", *["broadcast" if broadcast else "same"] * 2, "same", "chain"] if count > 1 else ["same"]
+    layout = draw(st.sampled_from(layouts))
     if layout == "chain":  # As for a matrix product. The sides differ, so these cannot broadcast by accident.
         sides = draw(st.permutations([2, 3, 4]))
         return draw(arrays_like(*[(sides[i % 3], sides[(i + 1) % 3]) for i in range(count)]))
-    return draw(
-        arrays_like(*(draw(broadcastable_shapes(count)) if layout == "broadcast" else [draw(shapes())] * count))
-    )
+    each_shape = draw(broadcastable_shapes(count)) if layout == "broadcast" else [draw(shapes())] * count
+    return draw(arrays_like(*each_shape))

@@ -79,9 +79,7 @@ def _encoded(value: Any, arrays: dict[str, Any], where: str) -> Any:
     if isinstance(value, list | tuple):
         items = [_encoded(item, arrays, f"{where}[{i}]") for i, item in enumerate(value)]
         return {"list" if isinstance(value, list) else "tuple": items}
-    fix = (
-        "Save its .state_dict()." if hasattr(value, "state_dict") else "Use arrays, numbers, strings, lists and dicts."
-    )
+    fix = "Save its .state_dict()." if hasattr(value, "state_dict") else "Use arrays, numbers, text, lists and dicts."
     raise CheckpointError(f"Cannot save {where}, which is a {type(value).__name__}. {fix}")
 
 

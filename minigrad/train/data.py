@@ -31,9 +31,8 @@ class batches:
 
     def __iter__(self) -> Iterator[tuple[Array, ...]]:
         count = len(self._arrays[0])
-        return in_batches(
-            self._arrays, generator().permutation(count) if self._shuffle else np.arange(count), self._size
-        )
+        order = generator().permutation(count) if self._shuffle else np.arange(count)
+        return in_batches(self._arrays, order, self._size)
 
 
 def in_batches(arrays: Sequence[Array], order: Array, size: int) -> Iterator[tuple[Array, ...]]:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,7 +11,6 @@ import numpy as np
 from minigrad import settings
 from minigrad.arrays import Array
 from minigrad.autograd.mode import grad_mode
-from minigrad.autograd.tensor import Tensor
 from minigrad.errors import DivergenceError, DTypeError, NonFiniteError, SettingError, ShapeError
 from minigrad.nn import Module
 from minigrad.optim import Optimizer
@@ -20,6 +20,7 @@ from minigrad.train.history import History
 from minigrad.train.progress import Progress
 from minigrad.train.resume import RunFile
 from minigrad.train.run import Run, as_features, modes
+from minigrad.train.step import Loss
 
 
 def fit(
@@ -27,7 +28,7 @@ def fit(
     x: Any,
     y: Any,
     *,
-    loss: Callable[[Any, Any], Tensor],
+    loss: Loss,
     optimizer: Optimizer,
     epochs: int,
     batch_size: int | None = None,
@@ -60,26 +61,15 @@ def fit(
     _check_parts(model, loss, optimizer, scheduler, validation, metrics, patience)
     epochs = settings.count("epochs", epochs, low=0)
     batch_size = None if batch_size is None else settings.count("batch_size", batch_size)
-    training = checked_examples({"x": x, "y": y})
-    training[0] = as_features(training[0], model)
-    held_out = None
-    if validation is not None:
-        named = {"The validation x": (x, validation[0]), "The validation y": (y, validation[1])}
-        held_out = checked_examples({name: with_columns_of(*pair, name) for name, pair in named.items()})
-        held_out[0] = as_features(held_out[0], model)
-        if held_out[0].ndim <= 2 and held_out[0].shape[1:] != training[0].shape[1:] and held_out[0].dtype.kind == "f":
-            raise ShapeError(f"The validation x has shape {held_out[0].shape}, but training has {training[0].shape}.")
-
-    run = Run(
-        model, loss, optimizer, scheduler, training, held_out, metrics or {}, batch_size, isinstance(x, np.memmap)
-    )
+    training, held_out = _examples(model, x, y, validation)
+    run = Run(model, loss, optimizer, scheduler, training, held_out, metrics or {}, batch_size)
+    run.choose_step(epochs, compile, is_mapped=isinstance(x, np.memmap))
     if record_path:
         run.history.path = {name: [] for name, _ in model.named_parameters()}
         run.record_path()
     options = {"epochs": epochs, "patience": patience, "record_path": record_path, "compile": compile}
     file = None if checkpoint is None else RunFile(checkpoint, run, options)
     finished = (file is not None and file.resume()) or epochs == 0
-    run.compile(epochs, compile)
 
     history, display = run.history, Progress(epochs, progress)
     latest = safest = run.snapshot()
@@ -106,14 +96,11 @@ def fit(
         lr = optimizer.lr
         run.forget_after(latest.epoch)
         run.restore(safest if isinstance(error, NonFiniteError) else latest)
-        reported: Any = _divergence(error, run, x, y, lr, safest.epoch) if isinstance(error, NonFiniteError) else error
-        reported.history = history
-        if reported is error:
-            error.add_note(
-                f"The model is as it was after epoch {latest.epoch}. This exception's .history has the rest."
-            )
-            raise
-        raise reported from error
+        if isinstance(error, NonFiniteError):
+            raise _divergence(error, run, x, y, lr, safest.epoch) from error
+        error.history = history  # type: ignore[attr-defined]
+        error.add_note(f"The model is as it was after epoch {latest.epoch}. This exception's .history has the rest.")
+        raise
     finally:
         display.close(history)
     if run.best is not None:
@@ -144,16 +131,31 @@ def _check_parts(
         raise SettingError("Early stopping watches the validation loss, so patience needs validation=(x, y).")
 
 
+def _examples(model: Module, x: Any, y: Any, validation: Any) -> tuple[list[Array], list[Array] | None]:
+    """The training data and any validation data, as checked arrays."""
+    features, targets = checked_examples({"x": x, "y": y})
+    features = as_features(features, model)
+    if validation is None:
+        return [features, targets], None
+    named = {"The validation x": (x, validation[0]), "The validation y": (y, validation[1])}
+    held_x, held_y = checked_examples({name: with_columns_of(*pair, name) for name, pair in named.items()})
+    held_x = as_features(held_x, model)
+    if held_x.ndim <= 2 and held_x.shape[1:] != features.shape[1:] and held_x.dtype.kind == "f":
+        raise ShapeError(f"The validation x has shape {held_x.shape}, but training has {features.shape}.")
+    return [features, targets], [held_x, held_y]
+
+
 def _divergence(error: Exception, run: Run, x: Any, y: Any, lr: float, restored: int) -> DivergenceError:
     if run.first_loss is None:
         cause = f"It failed before the first step, so the learning rate is not the cause. {error}"
     else:
-        cause = f"{str(error).split('. ')[0].split(', so')[0].rstrip('.')}. "
-        cause += f"The learning rate, {lr:g}, is the likely cause: try a tenth of it."
+        symptom = re.split(r"\. |\.$|, so", str(error))[0]
+        cause = f"{symptom}. The learning rate, {lr:g}, is the likely cause: try a tenth of it."
     features = scale_report(x, run.training[0], "features") or "The features look well scaled."
     targets = None if hasattr(run.loss, "ignore_index") else scale_report(y, run.training[1], "targets")
     weights = f"its weights from epoch {restored}" if restored else "its starting weights"
     lines = [f"Training diverged in epoch {len(run.history) + 1}. {cause}", features, targets]
-    return DivergenceError(
-        "\n".join([*filter(None, lines), f"The model is back at {weights}. See this error's .history."])
-    )
+    lines.append(f"The model is back at {weights}. See this error's .history.")
+    divergence = DivergenceError("\n".join(filter(None, lines)))
+    divergence.history = run.history
+    return divergence

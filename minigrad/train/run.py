@@ -11,20 +11,17 @@ import numpy as np
 from minigrad.arrays import Array, read_only
 from minigrad.autograd.mode import no_grad
 from minigrad.autograd.tensor import Tensor, as_tensor, wrap
-from minigrad.compiler.compiled import compile, has_fast_extra
-from minigrad.errors import CompileError, NonFiniteError, SettingError
-from minigrad.nn import BatchNorm1d, BatchNorm2d, Buffer, Linear, Module, Sequential
+from minigrad.errors import NonFiniteError, ShapeError
+from minigrad.nn import Buffer, Linear, Module, Sequential
 from minigrad.optim import Optimizer
 from minigrad.optim.lr_scheduler import LRScheduler
 from minigrad.randomness import generator
 from minigrad.train.data import in_batches
 from minigrad.train.history import History
+from minigrad.train.step import Loss, Step
 
 # A loss this many times the first one, or than 1 if that is larger, counts as diverged though still finite.
 _BLOW_UP = 1e8
-
-# How many steps repay tracing, and building kernels for a tiny model.
-STEPS_FOR_REPLAY, STEPS_FOR_KERNELS = 300, 40_000
 
 # A full batch of a memory-mapped array goes through the model in pieces of about this size.
 _PIECE_BYTES = 4 << 20
@@ -45,80 +42,30 @@ class Snapshot(NamedTuple):
 @dataclass
 class Run:
     model: Module
-    loss: Callable[[Any, Any], Tensor]
+    loss: Loss
     optimizer: Optimizer
     scheduler: LRScheduler | None
     training: Sequence[Array]
     validation: Sequence[Array] | None
     metrics: Mapping[str, Callable[[Array, Array], Any]]
     batch_size: int | None
-    is_mapped: bool
     history: History = field(default_factory=History)
     first_loss: float | None = None
     best: dict[str, Array] | None = None  # The model's state at `history.best_epoch`.
-    fallback: Callable[[Array, Array], Array] | None = None
 
     def __post_init__(self) -> None:
-        model, loss, optimizer = self.model, self.loss, self.optimizer
-        self.modules = list(model.modules())
-        self.tensors = list({id(t): t for t in [*model._saved().values(), *optimizer.params]}.values())
+        self.step = Step(self.model, self.loss, self.optimizer)
+        self.modules, self.tensors = list(self.model.modules()), self.step.tensors
         # Assigning to a buffer's attribute puts a new Buffer there.
         self.buffers = [(vars(m), name) for m in self.modules for name, v in vars(m).items() if isinstance(v, Buffer)]
-        self.is_sum = getattr(loss, "reduction", None) == "sum"
-        self.needs_pairs = any(isinstance(module, BatchNorm1d | BatchNorm2d) for module in self.modules)
-        tensors = self.tensors
-
-        def step(x: Array, y: Array) -> Array:
-            for tensor in tensors:
-                tensor.grad = None
-            value = loss(model(wrap(x)), wrap(y))
-            value.backward()
-            optimizer.step()
-            for tensor in tensors:
-                tensor.grad = None
-            return value._data.reshape(())
-
-        self.step: Callable[[Array, Array], Array] = step
         self.piece = max(2, _PIECE_BYTES // max(1, self.training[0][:1].nbytes))
-        self.in_pieces = self.is_mapped and self.batch_size is None and len(self.training[0]) > self.piece
-        if self.in_pieces:
-            is_weighted = getattr(loss, "ignore_index", None) is not None and getattr(loss, "weight", None) is not None
-            if self.needs_pairs or is_weighted or not hasattr(loss, "reduction"):
-                raise SettingError(
-                    "A full batch of a memory-mapped array is added up in pieces, which batch norm, class weights "
-                    "and a loss of your own do not allow. Give a batch_size, or load it with np.array(x)."
-                )
-            self.step = self._step_in_pieces
 
-    def _step_in_pieces(self, x: Array, y: Array) -> Array:
-        def counted(targets: Array) -> int:
-            return int(np.count_nonzero(targets != getattr(self.loss, "ignore_index", np.nan)))
-
-        total, everything = np.float64(0), counted(y)
-        for tensor in self.tensors:
-            tensor.grad = None
-        for start in range(0, len(x), self.piece):
-            rows = slice(start, start + self.piece)
-            if share := counted(y[rows]) / everything:
-                value = self.loss(self.model(wrap(x[rows])), wrap(y[rows])) * (1 if self.is_sum else share)
-                value.backward()
-                total += value.item()
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        return total
-
-    def compile(self, epochs: int, wanted: bool | None) -> None:
-        """Decides from the size of the run alone, so that a resumed run does the same arithmetic."""
-        parts = [*self.modules, self.loss, self.optimizer, self.optimizer.update]
-        parts += [layer for module in self.modules if isinstance(module, Sequential) for layer in module]
-        is_ours = all(str(getattr(part, "__module__", "")).startswith("minigrad.") for part in parts)
-        steps = epochs * math.ceil(len(self.training[0]) / (self.batch_size or math.inf) or 1)
-        if not self.in_pieces and (wanted or (wanted is None and is_ours and steps >= STEPS_FOR_REPLAY)):
-            # What kernels save per step grows with the model, and they take a few seconds to build.
-            repaid = steps * (1 + sum(tensor.size for tensor in self.tensors) / 30_000) >= STEPS_FOR_KERNELS
-            has_numba = repaid and has_fast_extra()
-            self.fallback = None if wanted else self.step
-            self.step = compile(self.step, backend="numba" if has_numba else "numpy")
+    def choose_step(self, epochs: int, compile: bool | None, is_mapped: bool) -> None:
+        examples = len(self.training[0])
+        if is_mapped and self.batch_size is None and examples > self.piece:
+            self.step.add_up_in_pieces(self.piece)
+        else:
+            self.step.compile(epochs * math.ceil(examples / (self.batch_size or examples)), compile)
 
     def _batches(self) -> Iterator[tuple[Array, ...]]:
         x, y = self.training
@@ -127,25 +74,15 @@ class Run:
             return
         order = generator().permutation(len(x))
         # Batch norm cannot train on one example, so a lone last one joins the batch before it.
-        tail = self.batch_size + 1 if self.needs_pairs and len(x) % self.batch_size == 1 else 0
+        tail = self.batch_size + 1 if self.step.has_batch_norm and len(x) % self.batch_size == 1 else 0
         yield from in_batches(self.training, order[: max(0, len(x) - tail)], self.batch_size)
         yield from in_batches(self.training, order[-tail:], tail) if tail else ()
 
     def train_epoch(self) -> None:
-        step, total, lr = self.step, 0.0, self.optimizer.lr
-        again = getattr(step, "_again", step)
-        if self.first_loss is None:  # The first step creates the optimizer's state, so its program would run once.
-            step = getattr(step, "function", step)
+        total, lr, is_sum = 0.0, self.optimizer.lr, self.step.is_sum
         with np.errstate(over="ignore", invalid="ignore"):  # Divergence gets an error, not warnings first.
-            for x, y in self._batches():
-                try:
-                    value, step = float(step(x, y)), again
-                except CompileError:
-                    if self.fallback is None:
-                        raise
-                    self.step = step = again = self.fallback  # Nobody asked to compile, so nobody should see it fail.
-                    value = float(step(x, y))
-                total += value if self.is_sum else value * len(x)
+            for value, size in self.step.losses(self._batches(), is_first=self.first_loss is None):
+                total += value if is_sum else value * size
                 if self.first_loss is None:
                     self.first_loss = value
             if not all(np.isfinite(param._data).all() for param in self.optimizer.params):
@@ -155,7 +92,7 @@ class Run:
             if self.validation or self.metrics:
                 self._measure()
         self.history.lr.append(lr)
-        self.history.loss.append(total if self.is_sum else total / len(self.training[0]))
+        self.history.loss.append(total if is_sum else total / len(self.training[0]))
         self.record_path()
         if self.scheduler:
             self.scheduler.step()
@@ -181,7 +118,7 @@ class Run:
         values = values[..., 0] if values.shape == (*y.shape, 1) else values
         targets = read_only(y[..., 0] if y.shape[1:] == (1,) and values.shape != y.shape else y)
         for name, metric in self.metrics.items():
-            self.history.metrics.setdefault(name, []).append(float(metric(values, targets)))
+            self.history.metrics.setdefault(name, []).append(_one_number(metric(values, targets), name))
 
     def note_if_best(self) -> None:
         losses, best = self.history.val_loss, self.history.best_epoch
@@ -210,6 +147,13 @@ class Run:
             del values[epoch:]
         for path in history.path.values():
             del path[epoch + 1 :]
+
+
+def _one_number(result: Any, name: str) -> float:
+    if result is None or math.prod(np.shape(result)) != 1:
+        found = "None" if result is None else f"shape {np.shape(result)}"
+        raise ShapeError(f"The metric {name!r} must return one number, but returned {found}. Return its .mean(), say.")
+    return float(np.asarray(result).item())
 
 
 def as_features(x: Array, model: Module) -> Array:
