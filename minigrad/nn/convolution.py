@@ -61,8 +61,8 @@ def _patches(name: str, x: Tensor, window: Window, padding: Padding, fill: float
     return windows.unfold(padded, window=window)  # type: ignore[no-any-return]
 
 
-def _batch_first(out: Tensor, like: Tensor) -> Tensor:
-    return out.transpose((-1, *range(out.ndim - 1))) if out.ndim == like.ndim else out[..., 0]
+def _batched_like(x: Tensor, axes: int, out: Tensor) -> Tensor:
+    return out if x.ndim == axes + 2 else out[0]
 
 
 def _conv(
@@ -83,15 +83,11 @@ def _conv(
             f"{x.shape}. If channels come last, use np.moveaxis(x, -1, 1); if there are none, x[:, None]."
         )
     patches = _patches(name, x, window, _padding(padding, window))
-    places, stacked = patches.shape[2:], (groups,) if groups > 1 else ()
-    filters = weight.reshape((*stacked, outputs // groups, -1))
-    out = filters @ patches.reshape((*stacked, filters.shape[-1], math.prod(places)))
     if bias is not None:
         bias = as_tensor(bias, weight.dtype)
         if bias.shape != (outputs,):
             raise ShapeError(f"{name} with {outputs} outputs needs a bias of shape ({outputs},), not {bias.shape}.")
-        out = out + bias.reshape((*stacked, -1, 1))
-    return _batch_first(out.reshape((outputs, *places)), x)
+    return _batched_like(x, axes, windows.filtered(patches, weight, bias, groups=groups))
 
 
 def conv1d(
@@ -175,7 +171,7 @@ def max_pool2d(x: Any, kernel_size: Size, stride: Size | None = None, padding: S
     """The maximum of each window. The stride defaults to the kernel's size."""
     x = as_float(x)
     patches = _patches("MaxPool2d", x, *_pooling(kernel_size, stride, padding, dilation), fill=-np.inf)
-    return _batch_first(windows.best_tap(patches), x)
+    return _batched_like(x, 2, windows.best_tap(patches))
 
 
 def avg_pool2d(
@@ -183,10 +179,11 @@ def avg_pool2d(
 ) -> Tensor:
     """The mean of each window. The stride defaults to the kernel's size."""
     x, geometry = as_float(x), _pooling(kernel_size, stride, padding, 1)
-    means = _patches("AvgPool2d", x, *geometry).mean(1)
+    means = windows.mean_tap(_patches("AvgPool2d", x, *geometry))
     if not count_include_pad:
-        means = means / _patches("AvgPool2d", Tensor(np.ones((1, *x.shape[-2:]), x.dtype)), *geometry).mean(1)
-    return _batch_first(means, x)
+        ones = Tensor(np.ones((1, *x.shape[-2:]), x.dtype))
+        means = means / windows.mean_tap(_patches("AvgPool2d", ones, *geometry))
+    return _batched_like(x, 2, means)
 
 
 class MaxPool2d(Module):

@@ -22,9 +22,9 @@ def _input(x: Any, *state: Any) -> Tensor:
     return as_float(x)
 
 
-def _shaped(name: str, values: Any, shape: Shape, x: Tensor) -> Tensor:
-    tensor = as_tensor(values, x.dtype)
-    if tensor.shape != shape:
+def _shaped(name: str, values: Any, shape: Shape, x: Tensor) -> Tensor | None:
+    tensor = None if values is None else as_tensor(values, x.dtype)
+    if tensor is not None and tensor.shape != shape:
         raise ShapeError(f"For input of shape {x.shape}, {name} needs shape {shape}, but it has {tensor.shape}.")
     return tensor
 
@@ -48,10 +48,9 @@ def layer_norm(
     x, shape = _input(x, weight, bias), _as_shape(normalized_shape)
     if not shape or x.shape[-len(shape) :] != shape:
         raise ShapeError(f"LayerNorm({shape}) expects those sizes on the last axes, but got shape {x.shape}.")
+    weight, bias = _shaped("weight", weight, shape, x), _shaped("bias", bias, shape, x)
     out = _standardized(x, tuple(range(-len(shape), 0)), settings.number("eps", eps, low=0))[0]
-    if weight is not None:
-        out = out * _shaped("weight", weight, shape, x)
-    return out if bias is None else out + _shaped("bias", bias, shape, x)
+    return neural.affine(out, weight, bias, axes=tuple(range(x.ndim - len(shape))))  # type: ignore[no-any-return]
 
 
 class LayerNorm(Module):
@@ -87,15 +86,12 @@ def batch_norm(
     x = _input(x, weight, running_mean)
     if x.ndim < 2:
         raise ShapeError(f"Batch norm expects (batch, channels, ...), but got shape {x.shape}.")
-
-    def per_channel(name: str, values: Any) -> Tensor:
-        vector = _shaped(name, values, x.shape[1:2], x)
-        return vector if x.ndim == 2 else vector.reshape((-1,) + (1,) * (x.ndim - 2))
-
-    scale = None if weight is None else per_channel("weight", weight)
-    shift = None if bias is None else per_channel("bias", bias)
-    tracked = running_mean is not None and running_var is not None
-    eps = settings.number("eps", eps, low=0)
+    channels, axes, eps = x.shape[1:2], (0, *range(2, x.ndim)), settings.number("eps", eps, low=0)
+    weight, bias = _shaped("weight", weight, channels, x), _shaped("bias", bias, channels, x)
+    mean, variance = (
+        _shaped("running_mean", running_mean, channels, x),
+        _shaped("running_var", running_var, channels, x),
+    )
     if training:
         samples = x.size // x.shape[1]
         if samples < 2:
@@ -103,24 +99,20 @@ def batch_norm(
                 f"Batch norm needs more than one value per channel in training, but got shape {x.shape}. "
                 "Use a larger batch, or model.eval() to predict."
             )
-        out, batch_mean, batch_variance = _standardized(x, (0, *range(2, x.ndim)), eps)
-        if tracked:
+        out, batch_mean, batch_variance = _standardized(x, axes, eps)
+        if mean is not None and variance is not None:
             _track(running_mean, running_var, batch_mean, batch_variance * (samples / (samples - 1)), momentum)
-    elif tracked:
-        mean, variance = per_channel("running_mean", running_mean), per_channel("running_var", running_var)
-        out = (x - mean) * (variance + eps) ** -0.5
+    elif mean is not None and variance is not None:
+        centred = neural.affine(x, None, -mean, axes=axes)
+        out = neural.affine(centred, (variance + eps) ** -0.5, None, axes=axes)
     else:
         raise SettingError("Outside training, batch_norm needs a running_mean and a running_var.")
-    out = out if scale is None else out * scale
-    return out if shift is None else out + shift
+    return neural.affine(out, weight, bias, axes=axes)  # type: ignore[no-any-return]
 
 
-def _track(running_mean: Any, running_var: Any, mean: Any, variance: Any, momentum: Any) -> None:
+def _track(running_mean: Any, running_var: Any, mean: Array, variance: Array, momentum: Any) -> None:
     if not (isinstance(running_mean, Tensor) and isinstance(running_var, Tensor)):
         raise DTypeError("In training, batch_norm updates running_mean and running_var, so they must be Tensors.")
-    if not running_mean.shape == running_var.shape == (mean.size,):
-        shapes = f"{running_mean.shape} and {running_var.shape}"
-        raise ShapeError(f"running_mean and running_var need shape ({mean.size},), but they have {shapes}.")
     for running, seen in ((running_mean, mean), (running_var, variance)):
         running.data = (1 - momentum) * running._data + momentum * seen.reshape(-1)
 

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from minigrad.arrays import Array
+from minigrad.arrays import Array, Shape
 from minigrad.errors import ShapeError
 from minigrad.ops import reduce
 from minigrad.ops.index import diagonal
@@ -56,7 +56,8 @@ def _einsum(*arguments: Any, optimize: Any = False) -> Array:
         for label, size in zip(labels, array.shape):
             if size != 1 and sizes.setdefault(label, size) != size:
                 raise ShapeError(f"einsum's axis {label!r} has both length {sizes[label]} and length {size}.")
-    terms = [_without_broadcast_axes(_without_repeats(term), sizes) for term in terms]
+    terms = [_without_repeats(term) for term in terms]
+    terms = [_without_broadcast_axes(term, sizes) if 1 in term[0].shape else term for term in terms]
 
     def needed(*pair: int) -> Labels:
         return output + [label for i, term in enumerate(terms) if i not in pair for label in term[1]]
@@ -78,7 +79,7 @@ def _parse(arguments: Sequence[Any]) -> tuple[list[Term], Labels]:
     if isinstance(arguments[0], str):
         inputs, arrow, result = arguments[0].replace(" ", "").replace("...", "*").partition("->")
         arrays, written, wanted = arguments[1:], inputs.split(","), list(result) if arrow else None
-        if not all(c.isalpha() or c in "*," for c in inputs + result):
+        if not f"a{inputs}{result}".replace("*", "").replace(",", "").isalpha():
             raise ShapeError(f"einsum's subscripts must be letters or '...', but got {arguments[0]!r}.")
     else:
         lists: list[Any] = [["*" if i is ... else i for i in labels] for labels in arguments[1::2]]
@@ -102,12 +103,14 @@ def _parse(arguments: Sequence[Any]) -> tuple[list[Term], Labels]:
 
 
 def _spelled_out(labels: Sequence[Hashable], unnamed: int) -> Labels:
+    if "*" not in labels:
+        return list(labels)
     return [each for label in labels for each in (range(-unnamed, 0) if label == "*" else [label])]
 
 
 def _without_repeats(term: Term) -> Term:
     array, labels = term
-    for label in dict.fromkeys(labels):
+    for label in dict.fromkeys(labels) if len(set(labels)) < len(labels) else ():
         while labels.count(label) > 1:
             first = labels.index(label)
             second = labels.index(label, first + 1)
@@ -126,7 +129,7 @@ def _without_broadcast_axes(term: Term, sizes: dict[Hashable, int]) -> Term:
 
 def _summed(term: Term, needed: Labels) -> Term:
     array, labels = term
-    axes = tuple(i for i, label in enumerate(labels) if label not in needed)
+    axes = tuple([i for i, label in enumerate(labels) if label not in needed])
     if not axes:
         return term
     total = reduce.sum(array, axis=axes)
@@ -137,8 +140,13 @@ def _summed(term: Term, needed: Labels) -> Term:
 def _arranged(term: Term, groups: Sequence[Labels]) -> Array:
     """The array with one axis for each group of labels."""
     array, labels = term
-    order = [labels.index(label) for group in groups for label in group]
-    shape = tuple(math.prod([array.shape[labels.index(label)] for label in group]) for group in groups)
+    order: list[int] = []
+    shape: Shape = ()
+    sizes = array.shape
+    for group in groups:
+        axes = [labels.index(label) for label in group]
+        order += axes
+        shape += (sizes[axes[0]] if len(axes) == 1 else math.prod([sizes[axis] for axis in axes]),)
     if order != sorted(order):
         array = array.transpose(order)
     return array if array.shape == shape else array.reshape(shape)

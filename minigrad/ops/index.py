@@ -140,7 +140,8 @@ def take_along_axis(arr: Array, indices: Array, axis: int | None = -1) -> Array:
 
 @implements(np.sort)
 def sort(a: Array, axis: int | None = -1, kind: Any = None, *, stable: bool | None = None) -> Array:
-    return take_along_axis(a, np.argsort(plain(a), axis, kind, stable=stable), axis)
+    order = np.argsort(plain(a), axis, kind, stable=stable)
+    return getitem(a, index=(order,)) if a.ndim == 1 else take_along_axis(a, order, axis)
 
 
 @op(views=True)

@@ -41,6 +41,25 @@ def _standardize_rule(
 standardize.defvjp(_standardize_rule, None, None)
 
 
+def _across(values: Array, x: Array, axes: Shape) -> Array:
+    """Values for each place outside `axes`, shaped to broadcast against `x`."""
+    return values.reshape([1 if axis in axes else n for axis, n in enumerate(x.shape)])
+
+
+@op
+def affine(x: Array, weight: Array, bias: Array, *, axes: Shape) -> Array:
+    """x * weight + bias, where those are the same all along `axes`. Either may be None."""
+    out = x if weight is None else x * _across(weight, x, axes)
+    return out if bias is None else out + _across(bias, x, axes)
+
+
+affine.defvjp(
+    lambda g, out, x, weight, bias, *, axes: g if weight is None else g * _across(weight, x, axes),
+    lambda g, out, x, weight, bias, *, axes: quick.total(g * x, axes),
+    lambda g, out, x, weight, bias, *, axes: quick.total(g, axes),
+)
+
+
 @op
 def relu(x: Array) -> Array:
     return quick.maximum(x, 0)
