@@ -71,9 +71,7 @@ def optimizer_runs(name, dtype, side):
     return runs
 
 
+CASES = dict.fromkeys(LAYERS, layer_runs) | dict.fromkeys(OPTIMIZERS, optimizer_runs)
+
 if __name__ == "__main__":
-    main(
-        __doc__,
-        "Layers, losses and optimizers",
-        dict.fromkeys(LAYERS, layer_runs) | dict.fromkeys(OPTIMIZERS, optimizer_runs),
-    )
+    main(__doc__, "Layers, losses and optimizers", CASES)

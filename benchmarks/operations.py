@@ -80,5 +80,7 @@ def print_targets(times):
     print_table("Eager ops in float64", ["Target", "Least", "Median", "Most", "Misses"], rows)
 
 
+CASES = dict.fromkeys(OPS, op_runs)
+
 if __name__ == "__main__":
-    print_targets(main(__doc__, "Ops", dict.fromkeys(OPS, op_runs)))
+    print_targets(main(__doc__, "Ops", CASES))

@@ -18,7 +18,7 @@ def _layers(nn, w):
     return nn.Sequential(*(layers if w.activate_last else layers[:-1]))
 
 
-def _training_step(optimizer, loss_of):
+def training_step(optimizer, loss_of):
     def step(x, y):
         optimizer.zero_grad()
         loss = loss_of(x, y)
@@ -53,7 +53,7 @@ def minigrad(w, backend=None):
         loss_of = lambda x, y: _pinn_loss(model, mg.autograd.grad, mg.Tensor(x, requires_grad=True))
     else:
         loss_of = lambda x, y: criterion(model(x), y)
-    step = _training_step(optimizer, loss_of)
+    step = training_step(optimizer, loss_of)
     return partial(mg.compile(step, backend=backend) if backend else step, x, y)
 
 
@@ -74,7 +74,7 @@ def pytorch(w, compiled=False):
         loss_of = lambda x, y: _pinn_loss(model, torch.autograd.grad, x.detach().requires_grad_())
     else:
         loss_of = lambda x, y: criterion(model(x), y)
-    step = _training_step(optimizer, torch.compile(loss_of) if compiled else loss_of)
+    step = training_step(optimizer, torch.compile(loss_of) if compiled else loss_of)
     return partial(step, torch.from_numpy(x), torch.from_numpy(y))
 
 

@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 import time
+import tracemalloc
+from functools import partial
 
 
 def seconds_per_call(function, duration=0.05):
@@ -22,6 +24,23 @@ def side_by_side(timers, rounds=15):
     """The quickest round of each timer. They take turns, so that a busy spell on the machine slows all alike."""
     times = [[timer() for timer in timers.values()] for _ in range(rounds)]
     return dict(zip(timers, map(min, zip(*times))))
+
+
+def timed_pairs(pairs):
+    """From {(what, peer): (ours, theirs)} to (what, peer, our seconds, their seconds), after a warm-up."""
+    for names, pair in pairs.items():
+        for function in pair * 2:
+            function()
+        yield *names, *side_by_side({i: partial(seconds_per_call, f, 0.03) for i, f in enumerate(pair)}, 5).values()
+
+
+def seconds_and_megabytes(job):
+    seconds = min(seconds_per_call(job, 0.005) for _ in range(4))
+    tracemalloc.start()
+    job()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return seconds, peak / 1e6
 
 
 def start_process(script, *arguments, cores=1):

@@ -45,14 +45,18 @@ def read_only(array: Array) -> Array:
 
 def _from_pandas(data: Any, name: str) -> Array:
     if data.ndim == 2:
-        if all(isinstance(dtype, np.dtype) and dtype.kind in "iuf" for dtype in data.dtypes):
+        if all(map(_is_plain_number, data.dtypes)):
             return np.array(data.to_numpy(), order="C")
         return np.column_stack([_from_pandas(column, name) for _, column in data.items()])
     if data.name is not None:
         name = f"{name} (column {data.name!r})"
-    if data.hasnans and data.dtype.kind not in "mM":
+    if not _is_plain_number(data.dtype) and data.dtype.kind not in "mM" and data.hasnans:
         return _from_nested(data.astype(object).where(data.notna(), np.nan).to_numpy(), name)
     return _from_nested(data.to_numpy(), name)
+
+
+def _is_plain_number(dtype: Any) -> bool:
+    return isinstance(dtype, np.dtype) and dtype.kind in "iuf"
 
 
 def _from_nested(data: Any, name: str) -> Array:

@@ -370,3 +370,46 @@ def test_the_program_prints_as_numpy():
     forward(X.astype(np.float32))
     assert "weight_2 = layer.weight  # float32[2, 4]" in str(forward)
     assert "np.maximum((args_1 @ weight_2.T) + bias_3, 0)" in str(forward)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("width", [5, 37])
+def test_the_kernels_extremes_are_numpys_for_every_kind_of_value(dtype, width):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((40, width)).astype(dtype) + np.linspace(-5, 5, 40, dtype=dtype)[:, None]
+    x[np.arange(12), rng.integers(width, size=12)] = [np.nan, -np.nan, np.inf, -np.inf, 0.0, 1e-40] * 2
+    x[12], x[13] = -np.inf, np.inf
+
+    def extremes(x):
+        whole = np.isnan(x).astype(np.int8) - (x > 1)
+        reductions = [f.reduce(a, axis) for f in (np.maximum, np.minimum) for a in (x, whole) for axis in (0, 1, None)]
+        return [*reductions, np.maximum.reduce(x, 1, initial=2), np.clip(x, -1, x[0]), np.clip(x, 1, -1)]
+
+    for found, expected in zip(mg.compile(extremes, backend="numba")(x), extremes(x), strict=True):
+        np.testing.assert_array_equal(found, expected, strict=True)
+
+
+def test_results_in_any_layout_outlive_later_calls(compile):
+    def layouts(x):
+        t = Tensor(x).transpose(2, 0, 1) * 2
+        return t, t[1:, ::-1], t.sum(0), t.sum()[None], np.exp(t).reshape(-1)
+
+    compiled, inputs = compile(layouts), [np.sin(X + i).reshape(2, 3, 4) for i in range(3)]
+    for found, x in zip([compiled(x) for x in inputs], inputs):
+        for a, b in zip(found, layouts(x)):
+            assert_allclose(a, b, atol=1e-14, strict=True)
+
+
+def test_a_failed_check_takes_back_what_a_callback_drew(compile):
+    def noisy(x):
+        noise = np.apply_along_axis(lambda row: row + mg.generator().random(), 0, x)
+        return nn.functional.binary_cross_entropy_with_logits(noise, x)
+
+    def draw_after_failing(function):
+        mg.manual_seed(0)
+        function(abs(X))
+        with pytest.raises(DataError):
+            function(X)
+        return mg.generator().random()
+
+    assert draw_after_failing(compile(noisy)) == draw_after_failing(noisy)

@@ -1,4 +1,5 @@
 import copy
+import shutil
 import signal
 import subprocess
 import sys
@@ -274,3 +275,34 @@ def test_a_sweep_over_worker_processes_equals_one_in_this_process():
     assert_equal(
         [m.state_dict() for m in models], [trial(copy.deepcopy(start), lr, X, Y).state_dict() for lr in (0.1, 0.01)]
     )
+
+
+def test_a_metric_must_return_one_number():
+    with pytest.raises(ShapeError, match=r"'errors' must return one number, but returned shape \(22,\)"):
+        fit(metrics={"errors": lambda prediction, target: abs(prediction - target)})
+
+
+def test_a_missing_category_stays_missing():
+    with pytest.raises(DataError, match="missing value in column 'a', row 1"):
+        fit(pd.DataFrame({"a": pd.Categorical([1, None, 3]), "b": [1, 2, 3]}), [1, 2, 3])
+
+
+def run_of_format_1(path, stop_at=None):
+    """`data/run1.npz` is what this left when it was stopped at epoch 4."""
+
+    def callback(history):
+        if len(history) == stop_at:
+            raise KeyboardInterrupt
+
+    mg.manual_seed(0)
+    model = nn.Sequential(nn.Linear(3, 4, bias=False), nn.BatchNorm1d(4), nn.Dropout(0.2), nn.Linear(4, 1)).astype(
+        float
+    )
+    x, optimizer = np.arange(66).reshape(22, 3) ** 2 % 7 / 4, optim.Adam(model.parameters(), lr=0.01)
+    options = {"epochs": 8, "batch_size": 5, "checkpoint": path, "callback": callback}
+    return mg.fit(model, x, x[:, 0], loss=nn.HuberLoss(), optimizer=optimizer, **options)
+
+
+def test_a_run_saved_in_format_1_resumes(tmp_path):
+    shutil.copy(Path(__file__).parent / "data" / "run1.npz", tmp_path / "run")
+    assert_allclose(run_of_format_1(tmp_path / "run", stop_at=1).loss, run_of_format_1(None).loss, rtol=1e-9)

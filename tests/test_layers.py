@@ -3,11 +3,14 @@
 import copy
 import pickle
 import pkgutil
+from functools import partial
 from importlib import import_module
 
 import numpy as np
 import pytest
 import scipy.special
+from hypothesis import given
+from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from numpy_cases import CASES
 
@@ -107,7 +110,7 @@ def test_every_op_with_a_rule_and_every_numpy_function_is_checked(monkeypatch):
 
 
 @pytest.mark.parametrize(("dtype", "reach", "rtol"), [(f32, 5, 4e-6), (np.float64, 8, 1e-12)])
-@pytest.mark.parametrize("size", [1001, 100_001])
+@pytest.mark.parametrize("size", [101, 1001, 100_001])
 def test_exact_gelu_is_accurate_in_the_tail_too(dtype, reach, rtol, size):
     x = np.linspace(-reach, reach, size, dtype=dtype)
     assert_allclose(F.gelu(x).numpy(), x * scipy.special.ndtr(x.astype(float)), rtol=rtol)
@@ -185,14 +188,57 @@ def test_the_moments_of_dead_units_do_not_stay_subnormal(wrap):
     assert optimizer.state[0]["exp_avg"] == 0 < optimizer.state[0]["exp_avg_sq"]
 
 
-def test_a_large_parameter_is_stepped_like_its_pieces():
-    values = np.sin(np.arange(100_003.0))
-    whole, piece = nn.Parameter(values), nn.Parameter(values[-50:])
-    optimizer = optim.AdamW([whole, piece])
-    for _ in range(3):
-        whole.grad, piece.grad = whole.numpy() ** 2, piece.numpy() ** 2
-        optimizer.step()
-    assert_array_equal(whole.numpy()[-50:], piece.numpy())
+@pytest.mark.parametrize(
+    "make",
+    [optim.AdamW, partial(optim.SGD, momentum=0.9), partial(optim.RMSprop, centered=True, momentum=0.5)],
+    ids=["AdamW", "SGD", "RMSprop"],
+)
+@given(
+    st.lists(st.tuples(st.integers(0, 3), st.sampled_from(["", "", "weights", "state", "skip", "copy"])), max_size=8)
+)
+def test_parameters_stepped_together_move_as_each_would_alone(make, changes):
+    def trained(groups):
+        params = [nn.Parameter(np.full(shape, 0.5, f32)) for shape in [(2, 3), (), (0, 2), (3,)]]
+        optimizers = [make(params[group], lr=0.1) for group in groups]
+        for step, (position, change) in enumerate([(0, ""), (0, ""), *changes, (0, "")]):
+            if change == "copy":
+                params, optimizers = pickle.loads(pickle.dumps((params, optimizers)))
+            for i, param in enumerate(params):
+                param.grad = np.cos(step + i + np.arange(param.size).reshape(param.shape)) * param.numpy()
+            state = [state for optimizer in optimizers for state in optimizer.state][position]
+            if change == "weights":
+                params[position].data *= 0.5
+            elif change == "state":
+                state.update({name: value * 2 for name, value in state.items()})
+            params[position].requires_grad = change != "skip"
+            for optimizer in optimizers:
+                optimizer.step()
+            params[position].requires_grad = True
+        return [param.numpy() for param in params], [state for each in optimizers for state in each.state]
+
+    np.testing.assert_equal(trained([slice(4)]), trained([slice(i, i + 1) for i in range(4)]))
+
+
+@pytest.mark.parametrize("dtype", [f32, np.float64])
+@pytest.mark.parametrize("layer", [*(kind() for kind in ACTIVATIONS), nn.LeakyReLU(-2), nn.ELU(0.5)], ids=repr)
+def test_a_large_batch_is_activated_like_its_rows(layer, dtype):
+    x = (np.sin(np.arange(70_000.0) ** 2) * 6).astype(dtype).reshape(-1, 10)
+    x[0, :4] = 0, 200, -200, 1e-20
+    weights = np.cos(np.arange(10, dtype=dtype))
+    both = lambda x: (layer(x).numpy(), gradient(lambda x: (layer(x) * weights).sum(), x))
+    for whole, start, end in zip(both(x), both(x[:3]), both(x[-3:])):
+        precision = 30 * np.finfo(dtype).eps
+        assert_allclose(whole[[0, 1, 2, -3, -2, -1]], np.vstack([start, end]), precision, precision, strict=True)
+
+
+def test_the_labels_of_a_large_batch_are_picked_and_checked():
+    scores, labels = np.sin(np.arange(6000.0)).reshape(-1, 3), np.arange(2000) % 3
+    labels[5] = -100
+    expected = -np.delete(scores[np.arange(2000), labels % 3], 5).mean()
+    assert F.nll_loss(scores, labels).item() == pytest.approx(expected, abs=1e-15)
+    for labels[7] in (-1, 3, np.iinfo(np.int64).max):
+        with pytest.raises(DataError, match=f"label {labels[7]} "):
+            F.nll_loss(scores, labels)
 
 
 def test_an_update_that_writes_in_place_is_stopped_before_anything_changes():

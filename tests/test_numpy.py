@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+import scipy.special
 from hypothesis import given
 from hypothesis import strategies as st
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 from numpy_cases import CASES
 
 import minigrad as mg
@@ -52,3 +53,36 @@ def test_the_paths_for_large_arrays_agree_with_numpy(size):
         )
     expected = np.bincount(index, minlength=size)[:, None] * (b > 0)
     assert_allclose(mg.grad(lambda b: np.maximum(b, 0)[index].sum())(b), expected)
+
+
+def awkward(shape, dtype, seed):
+    rng = np.random.default_rng(seed)
+    x = rng.standard_normal(shape).astype(dtype)
+    x.flat[rng.integers(x.size, size=9)] = [np.nan, np.inf, -np.inf, 0, 800, -800, np.inf, -np.inf, 1e30]
+    return x
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@given(st.permutations([1, 7, 30, 50]), st.sampled_from([0, 1, -1, (0, 1), (0, 3), (0, 2, 3), (2, 3), (1, 2), None]))
+def test_the_quick_routes_give_numpys_results(dtype, shape, axis):
+    x, y = awkward(shape, dtype, 0), awkward(shape, dtype, 1)
+    y[..., 0] = x[..., 0]
+    exact = x.astype(float)
+    for keepdims in (False, True):
+        assert_array_equal(mg.Tensor(x).max(axis, keepdims=keepdims), x.max(axis, keepdims=keepdims), strict=True)
+        for found, expected in [
+            (mg.Tensor(x).sum(axis, keepdims=keepdims), exact.sum(axis, keepdims=keepdims)),
+            (mg.logsumexp(x, axis, keepdims), scipy.special.logsumexp(exact, axis, keepdims=keepdims)),
+        ]:
+            precision = 1000 * np.finfo(dtype).eps
+            assert_allclose(found, expected.astype(dtype), precision, precision, strict=True)
+    for other in (y, 0, 0.5, np.nan, -np.inf, np.float64(0.1)):
+        for function, rtol in ((np.maximum, 0), (np.minimum, 0), (np.logaddexp, 4 * np.finfo(dtype).eps)):
+            assert_allclose(function(mg.Tensor(x), other), function(x, other), rtol, rtol, strict=True)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_small_sum_is_numpys_to_the_last_digit(axis):
+    x = np.sin(np.arange(600.0)).reshape(30, 20)
+    assert_array_equal(mg.Tensor(x).sum(axis), x.sum(axis))

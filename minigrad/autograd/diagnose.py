@@ -123,7 +123,7 @@ def non_finite_loss(root: Node, loss: Array) -> NonFiniteError:
     return NonFiniteError(
         f"The loss is {'NaN' if np.isnan(loss).any() else 'infinite'}, so no gradient was written. {origin} "
         "The usual causes are a learning rate that is too high, missing values in the data, "
-        "and a log, root or division outside its domain."
+        "a log, root or division outside its domain, and a mean of nothing, as when every label is ignored."
     )
 
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from minigrad.arrays import Array
 from minigrad.autograd import diagnose
-from minigrad.autograd.graph import Node, backpropagate
+from minigrad.autograd.graph import backpropagate
 from minigrad.autograd.mode import grad_mode, recording_rules
-from minigrad.autograd.tensor import Tensor, wrap
+from minigrad.autograd.tensor import Tensor, rejoined, wrap
 from minigrad.errors import GraphError, ShapeError
 from minigrad.ops.op import op
 
@@ -60,16 +60,11 @@ def gradients(
         targets = {x._node for x in inputs if x._node is not None}
         token = recording_rules.set(create_graph)
         try:
-            found = backpropagate(starts, targets, retain, _rejoined if create_graph else None)
+            found = backpropagate(starts, targets, retain, rejoined if create_graph else None)
         finally:
             recording_rules.reset(token)
     results = [found.get(x._node) for x in inputs if x._node is not None]
     return [g if g is None else wrap(g._data, g._node) if isinstance(g, Tensor) else wrap(g) for g in results]
-
-
-def _rejoined(value: Array, node: Node | None) -> Array:
-    """A saved array as the Tensor that it was in the forward pass."""
-    return wrap(value, node) if hasattr(value, "dtype") else value
 
 
 def _shape(value: Any) -> Any:

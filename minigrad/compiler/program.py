@@ -120,8 +120,9 @@ class Instruction:
     def runs_users_code(self) -> bool:
         if not self.shape_may_vary:
             return False
+        module = str(getattr(self.function, "__module__", ""))
         is_given_code = any(callable(each) and not isinstance(each, type) for each in leaves((self.args, self.options)))
-        return is_given_code or not str(getattr(self.function, "__module__", "")).startswith("numpy")
+        return is_given_code or not module.startswith(("numpy", "_operator", "minigrad.compiler"))
 
 
 class CheckFailed(BaseException):

@@ -12,18 +12,23 @@ from minigrad.ops import quick
 
 def tuned(instruction: Instruction) -> Instruction:
     function, args, options, out = instruction.function, instruction.args, instruction.options, instruction.out
-    if len(args) == 2:
-        if function == np.add.reduce and args[1] is None and not options and args[0].dtype == bool:
-            return replace(instruction, function=count, args=args[:1])
-        if function == np.add.reduce and args[1] is not None and options.keys() <= {"keepdims"}:
+    if len(args) == 2 and function == np.add.reduce and args[1] is None and not options and args[0].dtype == bool:
+        return replace(instruction, function=count, args=args[:1])
+    if len(args) == 1 and options.get("axis") is not None:
+        if function == np.add.reduce and options.keys() <= {"axis", "keepdims"}:
             return replace(instruction, function=quick.total)
-        if function == np.maximum.reduce and options.keys() <= {"keepdims", "initial"} and args[0].size > quick.LONG:
+        if (
+            function == np.maximum.reduce
+            and options.keys() <= {"axis", "keepdims", "initial"}
+            and args[0].size > quick.LONG
+        ):
             return replace(instruction, function=quick.greatest)
-        if function is np.broadcast_to and not options:
+    if len(args) == 2 and not options:
+        if function is np.broadcast_to:
             return replace(instruction, function=quick.broadcast_to, args=(args[0], out.shape))
-        if function in (operator.matmul, np.matmul) and not options:
+        if function in (operator.matmul, np.matmul):
             return replace(instruction, function=quick.product)
-        if function in (np.maximum, np.minimum) and not options and out.size > quick.LONG:
+        if function in (np.maximum, np.minimum) and out.size > quick.LONG:
             return replace(instruction, function=getattr(quick, function.__name__))
     if out.shape and instruction.ufunc not in (None, np.power):
         # NumPy spends as long converting a Python number as multiplying a small array, so convert it now.

@@ -18,18 +18,16 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float, norm
     tensors = [parameters] if isinstance(parameters, Tensor) else parameters
     nodes = list(dict.fromkeys(t._node for t in tensors if t._node is not None and t._node.grad is not None))
 
-    # In float64 and relative to the largest element, so that the powers cannot overflow.
-    sizes = [abs(node.grad) for node in nodes if node.grad.size]
-    norm = np.float64(0)
-    for size in sizes:
-        norm = np.maximum(norm, np.maximum.reduce(size, None))
-    if not holds(np.isfinite(norm)):
+    sizes = abs(np.concatenate([np.float32(0), *[node.grad for node in nodes]], None))
+    largest = np.maximum.reduce(sizes, None)
+    if not holds(np.isfinite(largest)):
         raise NonFiniteError("A gradient is NaN or infinite, so it cannot be clipped. Try a lower learning rate.")
+    norm = largest.astype(np.float64)
     if order < math.inf:
-        unit = norm + (norm == 0)
-        powers = [np.add.reduce((size / unit) ** order, None) for size in sizes]
-        norm = norm * sum(powers) ** (1 / order)
+        sizes /= largest + (largest == 0)  # So that the powers cannot overflow.
+        sizes **= order
+        norm = norm * np.add.reduce(sizes, None).astype(np.float64) ** (1 / order)
     factor = np.minimum(max_norm / (norm + 1e-6), 1.0)
     for node in nodes:
-        node.grad = (node.grad * factor).astype(node.grad.dtype)
+        node.grad = node.grad * factor.astype(node.grad.dtype)
     return wrap(norm)

@@ -9,7 +9,7 @@ import numpy as np
 from minigrad.arrays import FLOATS, Array
 from minigrad.errors import UnsupportedError
 from minigrad.ops import quick
-from minigrad.ops.op import Function, Op, as_operand, implements, op, plain
+from minigrad.ops.op import Function, Op, Operand, as_operand, implements, op, plain
 
 
 def _ufunc(ufunc: np.ufunc, *rules: Function | None, forward: Function | None = None) -> Op:
@@ -87,7 +87,6 @@ divide = _ufunc(np.divide, lambda g, out, x, y: g / y, lambda g, out, x, y: -(g 
 remainder = _ufunc(np.remainder, lambda g, out, x, y: g, lambda g, out, x, y: -g * (x // y))
 negative = _ufunc(np.negative, lambda g, out, x: -g, forward=operator.neg)
 positive = _ufunc(np.positive, lambda g, out, x: g)
-absolute = _ufunc(np.absolute, lambda g, out, x: g * np.sign(x))
 square = _ufunc(np.square, lambda g, out, x: g * x * 2)
 sqrt = _ufunc(np.sqrt, lambda g, out, x: g / (2 * out))
 reciprocal = _ufunc(np.reciprocal, lambda g, out, x: -(g * out * out))
@@ -155,7 +154,32 @@ power = _ufunc(
     lambda g, out, x, y: g * out * np.log(nonzero(cast(x, out.dtype))),
     forward=operator.pow,
 )
-hypot = _ufunc(np.hypot, lambda g, out, x, y: g * (x / nonzero(out)), lambda g, out, x, y: g * (y / nonzero(out)))
+
+
+def through_corner(share: Array, g: Array, out: Array, times_half_slope: Function) -> Array:
+    """A rule's result, for an `out` that is the root of a sum of squares and so has a corner at 0.
+
+    That result is g / out times half the sum's slope, and the rules take g / out as 0 at the corner. That will do
+    for a first derivative. But a function such as out² is smooth there, and its second needs the ratio's limit.
+    """
+    limit = g._limit_of_ratio(out) if isinstance(g, Operand) else None
+    return share if limit is None else share + times_half_slope(limit)
+
+
+def _side_rule(share: Array, g: Array, out: Array, x: Array) -> Array:
+    return through_corner(share, g, out, lambda limit: limit * keep(cast(x, out.dtype), plain(out) == 0))
+
+
+absolute = _ufunc(np.absolute, lambda g, out, x: _side_rule(g * np.sign(x), g, out, x))
+
+
+def _hypot_rule(g: Array, out: Array, x: Array, y: Array) -> tuple[Array, ...]:
+    divisor = np.where(plain(out) == 0, np.inf, out)
+    return tuple(_side_rule(g * (side / divisor), g, out, side) for side in (x, y))
+
+
+hypot = _ufunc(np.hypot)
+hypot.defvjp_joint(_hypot_rule)
 
 
 def _arctan2_rule(g: Array, out: Array, y: Array, x: Array) -> tuple[Array, Array]:

@@ -88,7 +88,7 @@ inv.defvjp(lambda g, out, a: -(out.mT @ g @ out.mT))
 @op
 def slogdet(a: Array) -> Array:
     """The sign and the logarithm, stacked, since an op has one output."""
-    return np.array(np.linalg.slogdet(a))
+    return np.array(np.linalg.slogdet(np.asarray(a)))
 
 
 slogdet.defvjp(lambda g, out, a: g[1, ..., None, None] * inv(a).mT)

@@ -40,6 +40,9 @@ class Operand:
     def _holds(self) -> bool:
         return holds(self._plain())
 
+    def _limit_of_ratio(self, divisor: Any) -> Array | None:
+        return None
+
 
 class Op:
     """A differentiable function. Make one with `@op`, and give it its rules with `defvjp`."""

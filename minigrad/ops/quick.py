@@ -24,8 +24,10 @@ def product(a: Array, b: Array) -> Array:
     if type(a) is not np.ndarray or type(b) is not np.ndarray or a.ndim != 2 or b.ndim != 2:
         return a @ b
     rows, inner = a.shape
-    if inner != len(b) or (inner == 1 and 1 in (a.size, b.size)):  # dot would scale by 0 without seeing a NaN.
+    if inner != len(b):
         return a @ b
+    if inner == 1 and 1 in (a.size, b.size):  # dot would scale by 0 without seeing a NaN.
+        return a * b
     if inner > 500 and rows < b.shape[1] <= inner // 4:  # BLAS is up to twice as quick with the taller factor first.
         return b.T.dot(a.T).T.copy()
     return a.dot(b)  # It starts sooner than @, and uses BLAS for outer products too.

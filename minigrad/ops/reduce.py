@@ -8,7 +8,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from minigrad.arrays import Array, Axis, Shape
 from minigrad.ops import quick
-from minigrad.ops.elementwise import cast, keep, nonzero
+from minigrad.ops.elementwise import cast, keep, nonzero, through_corner
 from minigrad.ops.index import diagonal
 from minigrad.ops.op import Function, implements, op, plain
 from minigrad.ops.shape import along, broadcast_to, in_dtype, moveaxis
@@ -154,7 +154,12 @@ def root(x: Array, *, degree: float = 2) -> Array:
     return np.sqrt(x) if degree == 2 else x ** (1 / degree)
 
 
-root.defvjp(lambda g, out, x, *, degree=2: g * (out / (degree * nonzero(x))))
+def _root_rule(g: Array, out: Array, x: Array, *, degree: float = 2) -> Array:
+    share = g * (out / (degree * nonzero(x)))
+    return through_corner(share, g, out, lambda limit: limit / 2) if degree == 2 else share
+
+
+root.defvjp(_root_rule)
 
 
 @op

@@ -74,7 +74,9 @@ def loss_surface(
 
     def loss_at(*values: float) -> float:
         for (name, index), value in zip(chosen, values):
-            named[name].data[index] = value
+            moved = np.array(named[name]._data)
+            moved[index] = value
+            named[name]._data = moved
         return float(loss(twin(x), y).item())
 
     with no_grad():

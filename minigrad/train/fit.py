@@ -18,7 +18,6 @@ from minigrad.optim.lr_scheduler import LRScheduler
 from minigrad.train.data import checked_examples, scale_report, with_columns_of
 from minigrad.train.history import History
 from minigrad.train.progress import Progress
-from minigrad.train.resume import RunFile
 from minigrad.train.run import Run, as_features, modes
 from minigrad.train.step import Loss
 
@@ -67,8 +66,12 @@ def fit(
     if record_path:
         run.history.path = {name: [] for name, _ in model.named_parameters()}
         run.record_path()
-    options = {"epochs": epochs, "patience": patience, "record_path": record_path, "compile": compile}
-    file = None if checkpoint is None else RunFile(checkpoint, run, options)
+    file = None
+    if checkpoint is not None:
+        from minigrad.train.resume import RunFile  # Only now, as its libraries are slow to import.
+
+        options = {"epochs": epochs, "patience": patience, "record_path": record_path, "compile": compile}
+        file = RunFile(checkpoint, run, options)
     finished = (file is not None and file.resume()) or epochs == 0
 
     history, display = run.history, Progress(epochs, progress)
