@@ -279,6 +279,14 @@ def test_sequential_is_indexed_sliced_and_named():
     assert str(model).endswith("(last): Linear(3, 4)  # 16 parameters\n)\n25 parameters")
 
 
+def test_apply_reaches_every_module_once_and_inner_ones_first():
+    shared, seen = nn.Linear(2, 2), []
+    model = nn.Sequential(shared, nn.Sequential(nn.ReLU(), shared))
+    model.apply(lambda module: seen.append(module) or (module is shared and nn.init.ones_(module.weight)))
+    assert [name for name, _ in model.named_modules()] == ["", "0", "1", "1.0"]
+    assert len(seen) == 4 and seen[-1] is model and shared.weight.tolist() == [[1, 1], [1, 1]]
+
+
 def test_assigning_to_a_buffer_keeps_it_saved_and_keeps_the_graph():
     module, w = nn.Module(), nn.Parameter(0.5)
     module.register_buffer("h", 0)
