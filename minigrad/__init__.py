@@ -8,7 +8,7 @@ from minigrad.autograd.mode import no_grad
 from minigrad.autograd.tensor import Tensor
 from minigrad.autograd.transforms import grad, hessian, jacobian, value_and_grad
 from minigrad.ops.op import op
-from minigrad.ops.softmax import logsumexp
+from minigrad.ops.reduce import logsumexp
 from minigrad.randomness import generator, manual_seed
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from typing import Any
 
 
 class MinigradError(Exception):
-    """Base of every error that minigrad raises on purpose."""
+    """Base of the errors below."""
 
 
 class ShapeError(MinigradError, ValueError):

@@ -8,6 +8,8 @@ This module imports nothing from the rest of minigrad, so it cannot share a bug 
 `x` is one example (inputs,) or many (m, inputs). `w` is (inputs,), or (inputs, outputs) for several outputs.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 

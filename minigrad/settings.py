@@ -1,6 +1,7 @@
 """Checks on the settings that users pass to layers, optimizers and training."""
 
 import math
+import sys
 from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any, TypeVar
@@ -8,15 +9,17 @@ from typing import Any, TypeVar
 from minigrad.errors import SettingError
 
 T = TypeVar("T")
+FINITE = sys.float_info.max  # As an upper limit, it rules out only infinity.
 
 
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
     """The value as a Python float, which unlike a NumPy one does not promote float32."""
     is_number = type(value) in (float, int) or (isinstance(value, Real) and not isinstance(value, bool))
     if not is_number or not low <= float(value) <= high:
-        limits = f" from {low} to {high}" if high < 1e300 else f", {low} or more" if low > -math.inf else ""
-        kind = "finite number" if 1e300 < high < math.inf else "number"
-        raise SettingError(f"{name} must be a {kind}{limits}, but it is {value!r}.")
+        limits = f" from {low} to {high}" if high < FINITE else f", {low} or more" if low > -math.inf else ""
+        raise SettingError(
+            f"{name} must be a {'finite ' if high == FINITE else ''}number{limits}, but it is {value!r}."
+        )
     return float(value)
 
 

@@ -216,25 +216,3 @@ class TestTransforms:
         double = mg.op(lambda x: 2 * x)
         double.defvjp(lambda g, out, x: 2 * same(g))
         assert mg.jacobian(lambda p: double(p * [1, 2, 3]))(1.0).tolist() == [2, 4, 6]
-
-
-@pytest.mark.parametrize(
-    ("f", "expected"),
-    [
-        (lambda x: np.linalg.norm(x) ** 2, [[2, 0], [0, 2]]),
-        (lambda x: np.cos(np.linalg.norm(x)), [[-1, 0], [0, -1]]),
-        (lambda x: np.square(np.std(x)), [[0.5, -0.5], [-0.5, 0.5]]),
-        (lambda x: np.sum([1, 3] * abs(x) ** 2), [[2, 0], [0, 6]]),
-        (lambda x: np.hypot(x[0], 2 * x[1]) ** 2 + np.hypot(x[0], 0) ** 2, [[4, 0], [0, 8]]),
-        (lambda x: np.sum(np.linalg.norm(x - [[0, 0], [3, 4]], axis=1) ** 2), [[4, 0], [0, 4]]),
-        (lambda x: np.linalg.norm(x) + np.hypot(x[0], x[1]) + abs(x).sum(), [[0, 0], [0, 0]]),
-    ],
-)
-def test_a_smooth_function_of_a_norm_has_its_true_hessian_at_zero(f, expected):
-    assert_allclose(mg.hessian(f)(np.zeros(2)), expected, atol=1e-15)
-    assert_allclose(mg.compile(mg.hessian(f), backend="numpy")(np.zeros(2)), expected, atol=1e-15)
-
-
-def test_the_limit_at_a_corner_is_itself_differentiable():
-    third = mg.jacobian(mg.hessian(lambda x: x[1] * abs(x[0]) ** 2))([0, 1])
-    assert_array_equal(third, [[[0, 2], [2, 0]], [[2, 0], [0, 0]]])

@@ -36,5 +36,6 @@ def test_the_table_of_numpy_functions_is_the_registry():
 
 
 @pytest.mark.parametrize("package", [mg, mg.nn, mg.nn.functional, mg.optim, mg.plot], ids=lambda each: each.__name__)
-def test_every_public_name_is_in_the_reference(package):
+def test_every_public_name_is_in_the_reference_and_has_a_docstring(package):
+    assert [name for name in package.__all__ if not getattr(package, name).__doc__] == []
     assert [name for name in package.__all__ if not re.search(rf"[`.]{name}\b", REFERENCE)] == []

@@ -1,4 +1,5 @@
 import copy
+import pickle
 import shutil
 import signal
 import subprocess
@@ -306,3 +307,37 @@ def run_of_format_1(path, stop_at=None):
 def test_a_run_saved_in_format_1_resumes(tmp_path):
     shutil.copy(Path(__file__).parent / "data" / "run1.npz", tmp_path / "run")
     assert_allclose(run_of_format_1(tmp_path / "run", stop_at=1).loss, run_of_format_1(None).loss, rtol=1e-9)
+
+
+class FrozenNorm(nn.Module):
+    def __init__(self):
+        self.norm, self.linear = nn.BatchNorm1d(3), nn.Linear(3, 1)
+        self.linear.owner = [self]
+
+    def forward(self, x):
+        return self.linear(self.norm(x))
+
+    def train(self, mode=True):
+        super().train(mode)
+        self.norm.eval()
+        return self
+
+
+class WithOwnLoop(nn.Sequential):
+    def train(self, x, y):
+        raise AssertionError("This is not a mode.")
+
+
+@pytest.mark.parametrize("wrap", [lambda part: part, nn.Sequential, WithOwnLoop])
+def test_an_overridden_train_keeps_its_part_in_evaluation_mode(wrap):
+    frozen, modes = FrozenNorm(), []
+    model = nn.Sequential(wrap(frozen)).train()
+    assert frozen.linear.training and not frozen.norm.training and [*frozen.children()] == [frozen.norm, frozen.linear]
+    fit(model=model[0], validation=(X, Y), callback=lambda history: modes.append(frozen.linear.training))
+    assert modes == [True] * 5 and frozen.norm.num_batches_tracked.item() == 0
+
+
+def test_transforms_go_to_worker_processes():
+    slope = mg.grad(lambda x: x**3)
+    assert joblib.Parallel(2)(joblib.delayed(f)(2.0) for f in (slope, mg.grad(slope))) == [12, 12]
+    assert pickle.loads(pickle.dumps(mg.compile(mg.hessian(np.sin), backend="numpy")))(np.float64(0)) == 0

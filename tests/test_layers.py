@@ -143,6 +143,9 @@ def test_clipping_does_not_overflow():
     w.grad = [3e20, 4e20]
     assert nn.utils.clip_grad_norm_([w, w], 1).item() == pytest.approx(5e20)
     assert_allclose(w.grad.numpy(), f32([0.6, 0.8]), rtol=2e-7, strict=True)
+    w.grad = [1.5e38, 2e38]
+    nn.utils.clip_grad_norm_(w, 1e-7)
+    assert_allclose(w.grad.numpy(), f32([0.6e-7, 0.8e-7]), rtol=2e-7, strict=True)
 
 
 def test_batch_norm_refuses_one_sample_in_training_and_changes_nothing():

@@ -86,3 +86,11 @@ def test_the_quick_routes_give_numpys_results(dtype, shape, axis):
 def test_a_small_sum_is_numpys_to_the_last_digit(axis):
     x = np.sin(np.arange(600.0)).reshape(30, 20)
     assert_array_equal(mg.Tensor(x).sum(axis), x.sum(axis))
+
+
+def test_a_long_column_keeps_its_digits():
+    assert mg.Tensor(np.full((2_000_000, 1), 0.1, np.float32)).mean(0).item() == pytest.approx(0.1, rel=1e-6)
+
+
+def test_a_triangles_offset_may_be_an_unsigned_numpy_integer():
+    assert_array_equal(np.triu(mg.Tensor(np.ones((300, 2))), np.uint8(0)), np.triu(np.ones((300, 2))))

@@ -103,3 +103,9 @@ def test_saturated_and_dead_units_are_pointed_out():
     assert ["barely move" in note for note in table.notes] == [False, True, False, False]
     notes = explain.delta_rule(neuron(w, nn.ReLU()), x, y, lr=0.001).notes
     assert [note.split(":")[0] for note in notes] == [f"In epoch 1, output {i} is dead" for i in (1, 2, 4)]
+
+
+def test_a_hand_written_descent_can_be_drawn():
+    assert plot.loss_curve([3, 2, 1], ax=Figure().subplots()).lines[0].get_ydata().tolist() == [3, 2, 1]
+    with pytest.raises(TypeError, match=r"nn.Linear\(1, 1\)"):
+        plot.fitted_curve(np.sin, [0, 1], [0, 1])

@@ -7,9 +7,9 @@ import numpy as np
 
 from minigrad.arrays import Array
 from minigrad.autograd import diagnose
-from minigrad.autograd.graph import backpropagate
+from minigrad.autograd.graph import Node, backpropagate
 from minigrad.autograd.mode import grad_mode, recording_rules
-from minigrad.autograd.tensor import Tensor, rejoined, wrap
+from minigrad.autograd.tensor import Tensor, wrap
 from minigrad.errors import GraphError, ShapeError
 from minigrad.ops.op import op
 
@@ -26,9 +26,12 @@ def grad(
     With `create_graph`, the results are recorded, so they can go into a loss or into `grad` again.
     """
     if isinstance(outputs, Tensor):
-        is_wrapped = isinstance(grad_outputs, list | tuple) and [*map(_shape, grad_outputs)] == [outputs.shape]
-        outputs, grad_outputs = [outputs], grad_outputs if is_wrapped else [grad_outputs]
-    outputs, inputs = list(outputs), [inputs] if isinstance(inputs, Tensor) else list(inputs)
+        # One output's gradient may come bare, which can be a list too, or in a list of one.
+        if not (isinstance(grad_outputs, (list, tuple)) and [*map(_shape, grad_outputs)] == [outputs.shape]):
+            grad_outputs = [grad_outputs]
+        outputs = [outputs]
+    outputs = list(outputs)
+    inputs = [inputs] if isinstance(inputs, Tensor) else list(inputs)
     seeds = [None] * len(outputs) if grad_outputs is None else list(grad_outputs)
     if len(seeds) != len(outputs):
         raise ShapeError(f"There are {len(outputs)} outputs but {len(seeds)} grad_outputs. Give one for each.")
@@ -60,11 +63,25 @@ def gradients(
         targets = {x._node for x in inputs if x._node is not None}
         token = recording_rules.set(create_graph)
         try:
-            found = backpropagate(starts, targets, retain, rejoined if create_graph else None)
+            found = backpropagate(starts, targets, retain, _rejoined if create_graph else None)
         finally:
             recording_rules.reset(token)
-    results = [found.get(x._node) for x in inputs if x._node is not None]
-    return [g if g is None else wrap(g._data, g._node) if isinstance(g, Tensor) else wrap(g) for g in results]
+    return [_own_tensor(found[x._node]) if x._node in found else None for x in inputs]
+
+
+def gradients_or_zeros(out: Tensor, inputs: Sequence[Tensor], seed: Any, create_graph: bool) -> list[Tensor]:
+    """With zeros for what `out` does not depend on. The graph stays, as it may be the caller's."""
+    found = gradients([out], inputs, [seed], True, create_graph) if out.requires_grad else [None] * len(inputs)
+    return [np.zeros_like(x) if g is None else g for g, x in zip(found, inputs)]  # type: ignore[misc]
+
+
+def _rejoined(value: Array, node: Node | None) -> Array:
+    """A saved array as the Tensor that it was in the forward pass."""
+    return wrap(value, node) if hasattr(value, "dtype") else value
+
+
+def _own_tensor(g: Array) -> Tensor:
+    return wrap(g._data, g._node) if isinstance(g, Tensor) else wrap(g)
 
 
 def _shape(value: Any) -> Any:

@@ -7,13 +7,14 @@ graph has no cycles and is freed as soon as its last Tensor is.
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from heapq import heappop, heappush
 from typing import Any
 
 import numpy as np
 
-from minigrad.arrays import Array, broadcasts_to
+from minigrad.arrays import Array, Shape, broadcasts_to
 from minigrad.autograd import diagnose
 from minigrad.ops.index import Piece, scatter_add
 from minigrad.ops.op import Op, Settings, holds, plain
@@ -87,59 +88,24 @@ def backpropagate(
     """
     results = [node.out for node, _ in seeds if node.parents]
     useful = None if targets is None else _leading_to(targets, [node for node, _ in seeds])
-    gradients: dict[Node, Array] = {}  # The sum so far, for every node in the queue.
-    pieces: dict[Node, tuple[Array, list[Piece]]] = {}
-    found: dict[Node, Array] = {}
-    selected = False
-
-    for node, g in seeds:
-        gradients[node] = _sum(gradients.get(node), g)
-    queue = sorted([(node.rank, node) for node in gradients])
-    while queue:
-        node = heappop(queue)[1]
-        g = gradients.pop(node)
-        if node in pieces:
-            g = _with_pieces(g, *pieces.pop(node))
+    waiting, found, selected = _Waiting(seeds), {}, False
+    while waiting.queue:
+        node, g = waiting.pop_newest()
         if node.keeps_grad if targets is None else node in targets:
             found[node] = g
-        parents = node.parents
-        if not parents or (useful is not None and useful.isdisjoint(parents)):
+        if not node.parents or (useful is not None and useful.isdisjoint(node.parents)):
             continue
         if node.spent:
             raise diagnose.spent_graph(node.op)
-
-        op, inputs, out, settings = node.op, node.inputs, node.out, node.settings
-        selected |= op.selects
+        inputs, out = node.inputs, node.out
         if as_tensor is not None:
-            inputs, out = list(map(as_tensor, inputs, parents)), as_tensor(out, node)
-        arguments = (g, out, *inputs)
+            inputs, out = list(map(as_tensor, inputs, node.parents)), as_tensor(out, node)
         try:
-            joint = op.joint_rule and op.joint_rule(*arguments, **settings)
-            for position, parent in enumerate(parents):
-                if parent is None or (useful is not None and parent not in useful):
-                    continue
-                if joint is not None:
-                    share = joint[position]
-                elif position >= len(op.rules):
-                    raise diagnose.missing_rule(op, position)
-                elif (rule := op.rules[position]) is None:
-                    continue
-                else:
-                    share = rule(*arguments, **settings)
-                value = inputs[position]
-                if type(share) is Piece:
-                    pieces.setdefault(parent, (value, []))[1].append(share)
-                    share = None
-                elif getattr(share, "shape", None) != value.shape or share.dtype is not value.dtype:
-                    share = _fitted(share, value, op, position)
-                if parent in gradients:
-                    gradients[parent] = _sum(gradients[parent], share)
-                else:
-                    gradients[parent] = share
-                    heappush(queue, (parent.rank, parent))
+            _apply_rules(node, (g, out, *inputs), useful, waiting)
         except Exception as error:
-            error.add_note(diagnose.in_rule(op, error, on_tensors=as_tensor is not None))
+            error.add_note(diagnose.in_rule(node.op, error, on_tensors=as_tensor is not None))
             raise
+        selected |= node.op.selects
         if not retain_graph:
             node.release(g)
 
@@ -147,6 +113,63 @@ def backpropagate(
     if has_nan and all(holds(np.isfinite(value)) for value in results):
         raise diagnose.leaked_nan()
     return found
+
+
+class _Waiting:
+    """The nodes that some gradient has reached, and how much so far."""
+
+    __slots__ = ("pieces", "queue", "sums")
+
+    def __init__(self, seeds: Sequence[tuple[Node, Array]]) -> None:
+        self.queue: list[tuple[int, Node]] = []
+        self.sums: dict[Node, Array] = {}
+        self.pieces: dict[Node, tuple[Shape, list[Piece]]] = {}
+        for node, g in seeds:
+            self.add(node, g)
+
+    def add(self, node: Node, g: Array) -> None:
+        if node not in self.sums:
+            self.sums[node] = g
+            heappush(self.queue, (node.rank, node))
+        elif g is not None:
+            so_far = self.sums[node]
+            self.sums[node] = g if so_far is None else so_far + g  # Never in place: rules may share what they return.
+
+    def add_piece(self, node: Node, piece: Piece, shape: Shape) -> None:
+        self.pieces.setdefault(node, (shape, []))[1].append(piece)
+        self.add(node, None)
+
+    def pop_newest(self) -> tuple[Node, Array]:
+        node = heappop(self.queue)[1]
+        if node in self.pieces:
+            shape, pieces = self.pieces.pop(node)
+            indices = tuple([piece.index for piece in pieces])
+            self.add(node, scatter_add(*[piece.values for piece in pieces], indices=indices, shape=shape))
+        return node, self.sums.pop(node)
+
+
+def _apply_rules(node: Node, arguments: tuple[Array, ...], useful: set[Node] | None, waiting: _Waiting) -> None:
+    """Give each parent its share of the gradient. `arguments` is (g, out, *inputs)."""
+    op = node.op
+    joint = op.joint_rule and op.joint_rule(*arguments, **node.settings)
+    for position, parent in enumerate(node.parents):
+        if parent is None or (useful is not None and parent not in useful):
+            continue
+        if joint is not None:
+            share = joint[position]
+        elif position >= len(op.rules):
+            raise diagnose.missing_rule(op, position)
+        elif (rule := op.rules[position]) is None:
+            continue
+        else:
+            share = rule(*arguments, **node.settings)
+        value = arguments[2 + position]
+        if type(share) is Piece:
+            waiting.add_piece(parent, share, value.shape)
+        elif getattr(share, "shape", None) == value.shape and share.dtype is value.dtype:
+            waiting.add(parent, share)
+        else:
+            waiting.add(parent, _fitted(share, value, op, position))
 
 
 def accumulate(found: dict[Node, Array]) -> None:
@@ -163,7 +186,7 @@ def accumulate(found: dict[Node, Array]) -> None:
         node.grad = g
 
 
-def ancestry(roots: Iterable[Node], oldest: int = 1) -> list[Node]:
+def ancestry(roots: Iterable[Node], oldest: float = math.inf) -> list[Node]:
     """The roots and all that they were computed from, oldest first, going no further back than a rank."""
     seen = set(roots)
     unvisited = list(seen)
@@ -182,16 +205,6 @@ def _leading_to(targets: Collection[Node], roots: Iterable[Node]) -> set[Node]:
         if not useful.isdisjoint(node.parents):
             useful.add(node)
     return useful
-
-
-def _with_pieces(g: Array, value: Array, pieces: list[Piece]) -> Array:
-    indices = tuple([piece.index for piece in pieces])
-    return _sum(g, scatter_add(*[piece.values for piece in pieces], indices=indices, shape=value.shape))
-
-
-def _sum(a: Array, b: Array) -> Array:
-    """Never in place: a rule may return the same array for several inputs."""
-    return b if a is None else a if b is None else a + b
 
 
 def _fitted(g: Any, value: Array, op: Op, position: int) -> Array:

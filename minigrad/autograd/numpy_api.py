@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from minigrad.autograd.tensor import Tensor
 
 _NO_SETTINGS: Settings = {}
-_WRITERS = (np.copyto, np.fill_diagonal, np.place, np.put, np.putmask, np.put_along_axis)
+WRITERS = (np.copyto, np.fill_diagonal, np.place, np.put, np.putmask, np.put_along_axis)
 
 
 def _operator(op: Op) -> Callable[[Any, Any], Tensor]:
@@ -54,12 +54,8 @@ def _method(function: Function) -> Callable[..., Tensor]:
     return lambda self, *args, **options: _dispatch(function, NUMPY_FUNCTIONS[function], (self, *args), options)
 
 
-def _query(function: Function) -> Callable[..., Any]:
-    return _method(function)
-
-
 class NumPyAPI(Operand):
-    """The part of Tensor that mirrors ndarray. Everything here ends in a call to an op."""
+    """The part of Tensor that mirrors ndarray."""
 
     __slots__ = ()
     __pandas_priority__ = 5000  # Above DataFrame's, so that `series * t` is a Tensor.
@@ -144,8 +140,8 @@ class NumPyAPI(Operand):
     max, min, cumsum, trace, dot = (_method(f) for f in (np.max, np.min, np.cumsum, np.trace, np.dot))
     ravel, squeeze, swapaxes, repeat = (_method(f) for f in (np.ravel, np.squeeze, np.swapaxes, np.repeat))
     take, diagonal, clip, round = (_method(f) for f in (np.take, np.diagonal, np.clip, np.round))
-    argmax, argmin, argsort = (_query(f) for f in (np.argmax, np.argmin, np.argsort))
-    any, all, nonzero = (_query(f) for f in (np.any, np.all, np.nonzero))
+    argmax, argmin, argsort = (cast(Function, _method(f)) for f in (np.argmax, np.argmin, np.argsort))
+    any, all, nonzero = (cast(Function, _method(f)) for f in (np.any, np.all, np.nonzero))
 
     __round__ = _method(np.round)
 
@@ -276,12 +272,14 @@ def _dispatch(function: Function, ours: Function | None, args: Any, options: Set
     if "out" in options and ((target := options["out"]) is None or isinstance(target, NumPyAPI)):
         result = _dispatch(function, ours, args, {name: value for name, value in options.items() if name != "out"})
         return result if target is None else _assigned(target, result)
-    if function in _WRITERS and isinstance(args[0], NumPyAPI) and not args[0]._is_recorded():
+    if function in WRITERS and isinstance(args[0], NumPyAPI) and not args[0]._is_recorded():
         scratch = np.array(args[0])
         function(scratch, *args[1:], **options)
         _assigned(args[0], scratch)
         return None
-    reason, refusal = "", None
+    reason, refusal = "has no gradient rule", None
+    if ours is None and function in NUMPY_FUNCTIONS:
+        reason += f" with {', '.join(options)}="
     if ours is not None:
         try:
             return ours(*args, **options)
@@ -291,8 +289,6 @@ def _dispatch(function: Function, ours: Function | None, args: Any, options: Set
             if not _rejects_arguments(error):
                 raise
             reason = f"does not take these arguments on Tensors ({str(error).partition('() ')[2]})"
-
-    reason = reason or "has no gradient rule" + f" with {', '.join(options)}=" * (function in NUMPY_FUNCTIONS)
 
     def unwrapped(value: Any) -> Any:
         if type(value) in (list, tuple):

@@ -6,7 +6,6 @@ read or saved earlier stays as it was.
 
 from __future__ import annotations
 
-import contextlib
 import warnings
 import weakref
 from collections.abc import Sequence
@@ -169,17 +168,6 @@ class Tensor(NumPyAPI):
         if not self._node.keeps_grad:
             self._node.keeps_grad, self._node.grad = True, None
 
-    def _limit_of_ratio(self, divisor: Tensor) -> Array | None:
-        """The limit of self / divisor where both are 0, which by l'Hôpital's rule is ∂self/∂divisor. 0 elsewhere."""
-        is_corner = (self._data == 0) & (divisor._data == 0)
-        if self._node is None or divisor._node is None or holds(~is_corner):
-            return None
-        seeds = [(self._node, wrap(is_corner.astype(self.dtype)))]
-        with contextlib.suppress(GraphError, KeyError), np.errstate(all="ignore"):  # A freed graph, or no dependence.
-            slope = backpropagate(seeds, {divisor._node}, True, rejoined)[divisor._node]
-            return elementwise.keep(slope, is_corner & np.isfinite(slope))
-        return None
-
     # The explicit ways out of the graph.
 
     def detach(self) -> Tensor:
@@ -296,11 +284,6 @@ def wrap(array: Array, node: Node | None = None) -> Tensor:
     tensor._data = array
     tensor._node = node
     return tensor
-
-
-def rejoined(value: Array, node: Node | None) -> Array:
-    """A saved array as the Tensor that it was in the forward pass."""
-    return wrap(value, node) if hasattr(value, "dtype") else value
 
 
 def as_tensor(data: Any, dtype: Any = None) -> Tensor:

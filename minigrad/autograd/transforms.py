@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import types
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from minigrad.arrays import FLOATS, Array
+from minigrad.arrays import FLOATS
 from minigrad.autograd import diagnose
-from minigrad.autograd.gradients import gradients
+from minigrad.autograd.gradients import gradients_or_zeros
 from minigrad.autograd.graph import Leaf, ancestry
 from minigrad.autograd.mode import grad_mode, recording
 from minigrad.autograd.tensor import Tensor, as_tensor, wrap
@@ -53,37 +54,46 @@ def hessian(f: Function, argnums: Argnums = 0) -> Function:
     return lambda *args, **options: tuple(row(*args, **options) for row in rows)
 
 
+class _Transformed(functools.partial[Any]):
+    """Unlike a closure, this can be pickled and sent to a worker process."""
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+
 def _transform(f: Function, argnums: Argnums, derivative: Derivative, with_value: bool = False) -> Function:
-    positions = (argnums,) if isinstance(argnums, int) else tuple(argnums)
+    argnums = argnums if isinstance(argnums, int) else tuple(argnums)
+    return functools.update_wrapper(_Transformed(_call, f, argnums, derivative, with_value), f, updated=())
 
-    @functools.wraps(f, updated=())
-    def transformed(*args: Any, **options: Any) -> Any:
-        if not positions or not all(-len(args) <= position < len(args) for position in positions):
-            raise SettingError(f"argnums is {argnums}, but the call has {len(args)} positional arguments.")
-        # Whoever passed Tensors, or is differentiating this call, needs the result to stay in the graph.
-        as_tensors = inside_transform.get() or any(isinstance(args[i], Tensor) for i in positions)
-        as_tensors |= any(isinstance(a, Tensor) and a._is_recorded() for a in (*args, *options.values()))
-        create_graph = as_tensors and recording.get()
-        token = inside_transform.set(True)
-        try:
-            with grad_mode(True):
-                variables = {position % len(args): _variable(args[position]) for position in positions}
-                # Copies, so that `f` may assign into its arguments.
-                arguments = [variables[i].copy() if i in variables else arg for i, arg in enumerate(args)]
-                out = _as_output(f(*arguments, **options))
-                results = derivative(out, [variables[i % len(args)] for i in positions], create_graph)
-        finally:
-            inside_transform.reset(token)
 
-        def finished(t: Tensor) -> Any:
-            if as_tensors:
-                return t if create_graph else t.detach()
-            return t._data.copy() if t.ndim else t._data[()]
+def _call(
+    f: Function, argnums: Argnums, derivative: Derivative, with_value: bool, /, *args: Any, **options: Any
+) -> Any:
+    positions = (argnums,) if isinstance(argnums, int) else argnums
+    if not positions or not all(-len(args) <= position < len(args) for position in positions):
+        raise SettingError(f"argnums is {argnums}, but the call has {len(args)} positional arguments.")
+    # Whoever passed Tensors, or is differentiating this call, needs the result to stay in the graph.
+    as_tensors = inside_transform.get() or any(isinstance(args[i], Tensor) for i in positions)
+    as_tensors |= any(isinstance(a, Tensor) and a._is_recorded() for a in (*args, *options.values()))
+    create_graph = as_tensors and recording.get()
+    token = inside_transform.set(True)
+    try:
+        with grad_mode(True):
+            variables = {position % len(args): _variable(args[position]) for position in positions}
+            # Copies, so that `f` may assign into its arguments.
+            arguments = [variables[i].copy() if i in variables else arg for i, arg in enumerate(args)]
+            out = _as_output(f(*arguments, **options))
+            results = derivative(out, [variables[i % len(args)] for i in positions], create_graph)
+    finally:
+        inside_transform.reset(token)
 
-        result = finished(results[0]) if isinstance(argnums, int) else tuple(map(finished, results))
-        return (finished(out), result) if with_value else result
+    def finished(t: Tensor) -> Any:
+        if as_tensors:
+            return t if create_graph else t.detach()
+        return t._data.copy() if t.ndim else t._data[()]
 
-    return transformed
+    result = finished(results[0]) if isinstance(argnums, int) else tuple(map(finished, results))
+    return (finished(out), result) if with_value else result
 
 
 def _variable(value: Any) -> Tensor:
@@ -112,13 +122,7 @@ def _gradient(out: Tensor, variables: list[Tensor], create_graph: bool) -> list[
             f"grad needs a function that returns one number, but this one returned shape {out.shape}. "
             "Sum the result, or use mg.jacobian."
         )
-    return _pull_back(out, variables, None, create_graph)
-
-
-def _pull_back(out: Tensor, variables: list[Tensor], seed: Array, create_graph: bool) -> list[Tensor]:
-    """Gradients, with zeros for what `out` does not depend on. The graph stays, as it may be the caller's."""
-    found = gradients([out], variables, [seed], True, create_graph) if out.requires_grad else [None] * len(variables)
-    return [np.zeros_like(x) if g is None else g for g, x in zip(found, variables)]  # type: ignore[misc]
+    return gradients_or_zeros(out, variables, None, create_graph)
 
 
 def _jacobian(out: Tensor, variables: list[Tensor], create_graph: bool) -> list[Tensor]:
@@ -130,7 +134,7 @@ def _jacobian(out: Tensor, variables: list[Tensor], create_graph: bool) -> list[
             columns = _jacobian_by_columns(out, variables, create_graph)
             if _agrees_with_a_backward_pass(columns, out, variables):
                 return columns
-    rows = [_pull_back(out, variables, seed, create_graph) for seed in _unit_arrays(out)]
+    rows = [gradients_or_zeros(out, variables, seed, create_graph) for seed in _unit_arrays(out)]
     return [_assembled([row[i] for row in rows], 0, out, x) for i, x in enumerate(variables)]
 
 
@@ -138,16 +142,16 @@ def _jacobian_by_columns(out: Tensor, variables: list[Tensor], create_graph: boo
     """The backward pass computes Jᵀv, which is linear in v. Differentiating that by v gives J's columns."""
     v = Tensor(np.ones(out.shape, out.dtype), requires_grad=True)
     with np.errstate(all="ignore"):  # Only the graph of this pass is used, not its values.
-        pulled = _pull_back(out, variables, v, create_graph=True)
+        pulled = gradients_or_zeros(out, variables, v, create_graph=True)
     return [
-        _assembled([_pull_back(g, [v], seed, create_graph)[0] for seed in _unit_arrays(x)], -1, out, x)
+        _assembled([gradients_or_zeros(g, [v], seed, create_graph)[0] for seed in _unit_arrays(x)], -1, out, x)
         for g, x in zip(pulled, variables)
     ]
 
 
 def _agrees_with_a_backward_pass(jacobians: list[Tensor], out: Tensor, variables: list[Tensor]) -> bool:
     v = np.cos(np.arange(out.size)).reshape(out.shape)
-    for found, expected in zip(jacobians, _pull_back(out, variables, v, create_graph=False)):
+    for found, expected in zip(jacobians, gradients_or_zeros(out, variables, v, create_graph=False)):
         terms = v.reshape(-1, 1) * found._data.reshape(out.size, -1)
         error = abs(terms.sum(0) - expected._data.reshape(-1))
         if not holds(error <= np.finfo(found.dtype).eps ** 0.5 * abs(terms).sum(0)):

@@ -28,7 +28,7 @@ class View:
         self.base, self.op, self.settings, self.seen = base, op, settings, base._data
         if type(base._node) is not Leaf:  # What was read from a parameter stays a snapshot.
             views = base._views = getattr(base, "_views", None) or []
-            if len(views) >= 64 and not len(views) & (len(views) - 1):
+            if len(views) >= 64 and len(views).bit_count() == 1:  # At each doubling, so that this stays linear.
                 views[:] = [each for each in views if each() is not None]
             views.append(weakref.ref(view))
 

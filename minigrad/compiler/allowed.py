@@ -32,11 +32,6 @@ def is_pure(module: str | None) -> bool:
     return dotted.startswith(tuple(f"{name}." for name in _PURE_MODULES)) and not dotted.startswith("numpy.random.")
 
 
-def is_ours(thing: object) -> bool:
-    """Whether a class or a function is minigrad's own."""
-    return str(getattr(thing, "__module__", "")).startswith("minigrad.")
-
-
 def impure(path: str, module: str | None) -> CompileError:
     if "random" in str(module) or "random" in path:
         return refusal(path, "draws random numbers that a program would freeze", "Call mg.generator() in the function")

@@ -82,7 +82,7 @@ class Compiled:
 
     def _call_unguarded(self, *arrays: Any) -> Any:
         """A call that checks only the shapes, for a caller who knows that nothing has changed since the last."""
-        result = self._just_ran.run(arrays, {}, True) if self._just_ran else MISS
+        result = self._just_ran.run(arrays, {}, skips_guards=True) if self._just_ran else MISS
         return self(*arrays) if result is MISS or result is EAGER else result
 
     def _eagerly(self, replay: Replay, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -127,7 +127,8 @@ class Compiled:
         wants_kernels = self.backend == "numba" or (self.backend is None and has_fast_extra())
         is_first = not any(replay.recording.is_steady for replay in self._replays)
         now = wants_kernels and recording.is_steady and (self.backend == "numba" or is_first)
-        replay = Replay(recording, kernels=now, calls_until_kernels=_CALLS_BEFORE_KERNELS * (wants_kernels and not now))
+        wait = _CALLS_BEFORE_KERNELS if wants_kernels and not now else 0
+        replay = Replay(recording, kernels=now, calls_until_kernels=wait)
         self._replays[:] = [replay, *self._replays[: _PROGRAMS_KEPT - 1]]
         return replay
 

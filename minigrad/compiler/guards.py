@@ -27,13 +27,12 @@ from minigrad.compiler.allowed import (
     IMPURE_NAMES,
     PLAIN_CLASSES,
     impure,
-    is_ours,
     is_pure,
     refusal,
 )
 from minigrad.compiler.namespace import Namespace, is_true
 from minigrad.nn.module import Module, members
-from minigrad.ops.op import Op
+from minigrad.ops.op import Op, is_ours
 from minigrad.optim import Optimizer
 
 MAX_ARRAY_BYTES = 16 << 20
@@ -128,7 +127,7 @@ class Captured:
             self._container(value, path)
         elif isinstance(value, types.ModuleType):
             self._module(value, path)
-        elif hasattr(kind, "_guarded_attributes"):  # A compiled function, which would pass for a routine below.
+        elif hasattr(kind, "_guarded_attributes"):  # What `mg.compile` returns, which would pass for a routine below.
             self._instance(value, path)
         elif isinstance(value, functools.cached_property):
             self._visit(value.func, path)
@@ -145,7 +144,7 @@ class Captured:
         elif isinstance(value, type):
             self._class(value, path, is_called=True)
         elif inspect.isroutine(value) or kind is type(np.sum):
-            self._compiled_function(value, path)
+            self._opaque_function(value, path)
         elif not (isinstance(value, Op) and value.built_in):
             self._instance(value, path)
 
@@ -157,7 +156,7 @@ class Captured:
         self.require(same, path, functools.partial(np.copyto, array, array.copy()))
 
     def _container(self, container: Any, path: str) -> None:
-        name, is_mapping = self.names.name(container), isinstance(container, dict)
+        name = self.names.name(container)
         if isinstance(container, tuple):
             self._class(type(container), path)
             for position, item in enumerate(container):
@@ -174,8 +173,9 @@ class Captured:
         else:
             self.require(f"[*{name}] == {self.names.name(list(container))}", path, undo)
             self._visit((*container, getattr(container, "default_factory", None)), path)
-        for key, item in container.items() if is_mapping else enumerate(container) if type(container) is list else ():
-            self.bind(f"{name}[{self.names.code(key)}]", item, f"{path}[{key!r}]", undo)
+        if type(container) is not set:
+            for key, item in container.items() if isinstance(container, dict) else enumerate(container):
+                self.bind(f"{name}[{self.names.code(key)}]", item, f"{path}[{key!r}]", undo)
 
     def _entry(self, holder: dict[str, Any], key: str, path: str) -> None:
         """One name in a module's or an object's dict, which may be absent."""
@@ -203,7 +203,7 @@ class Captured:
     def _function(self, function: types.FunctionType, path: str) -> None:
         name, scope, cells = self.names.name(function), function.__globals__, _filled_cells(function)
         if is_pure(scope.get("__name__")):
-            self._compiled_function(function, path, scope["__name__"])
+            self._opaque_function(function, path, scope["__name__"])
             if scope["__name__"].startswith(("minigrad", "contextlib", "functools")):  # These wrap users' functions.
                 for key, cell in cells.items():
                     self._visit(cell.cell_contents, key)
@@ -238,7 +238,7 @@ class Captured:
             undo = functools.partial(setattr, cell, "cell_contents", value)
             self.bind(f"{self.names.name(cell)}.cell_contents", value, key, undo)
 
-    def _compiled_function(self, function: Any, path: str, module: str | None = None) -> None:
+    def _opaque_function(self, function: Any, path: str, module: str | None = None) -> None:
         """A function whose code is not walked must come from a library that is known to be pure."""
         owner = getattr(function, "__self__", None)
         if owner is not None and not isinstance(owner, types.ModuleType):
@@ -298,7 +298,8 @@ class Captured:
     def _attributes(self, instance: Any, path: str, skipped: set[str]) -> None:
         kind, attributes = type(instance), getattr(instance, "__dict__", {})
         keys = set(attributes)
-        for key, value in vars(kind).items() if not is_pure(kind.__module__) else ():
+        defaults = {} if is_pure(kind.__module__) else vars(kind)
+        for key, value in defaults.items():
             if key not in keys and not key.startswith("_") and not callable(value):  # It may come to be shadowed.
                 self._once_named(key, self._entry, attributes, key, f"{path}.{key}")
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.compiler.program import CheckFailed, Variable
+from minigrad.compiler.program import CheckFailed, Variable, is_named_tuple
 from minigrad.randomness import generator
 
-_TAKEN = {*dir(builtins), *keyword.kwlist, "run", "args", "kwargs", "old", "new", "held", "stream", "is_guarded"}
+_TAKEN = {*dir(builtins), *keyword.kwlist, "run", "args", "kwargs", "old", "new", "held", "stream", "skips_guards"}
 _ARRAYS = (np.ndarray, np.generic)
 
 
@@ -46,7 +46,7 @@ class Namespace(dict[str, Any]):
             return repr(value)
         if kind is dict:
             return "{" + ", ".join(f"{self.code(key)}: {self.code(item, texts)}" for key, item in value.items()) + "}"
-        if kind in (tuple, list, slice) or hasattr(kind, "_fields"):
+        if kind in (tuple, list, slice) or is_named_tuple(kind):
             parts = (value.start, value.stop, value.step) if kind is slice else value
             items = ", ".join(self.code(item, texts) for item in parts)
             if kind is tuple:

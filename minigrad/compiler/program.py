@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.arrays import Array
-from minigrad.ops.op import Function, Settings
+from minigrad.ops.op import Function, Settings, holds
 from minigrad.randomness import generator
 
 # Python's operators, with the symbol and the ufunc of each.
@@ -130,7 +130,7 @@ class CheckFailed(BaseException):
 
 
 def check(condition: Any) -> bool:
-    if not (condition is True or condition is np.True_ or np.count_nonzero(condition) == np.size(condition)):
+    if not holds(condition):
         raise CheckFailed
     return True
 
@@ -149,16 +149,20 @@ def without_dead_work(instructions: list[Instruction], results: Iterable[Variabl
     return kept[::-1]
 
 
+def is_named_tuple(kind: type) -> bool:
+    return issubclass(kind, tuple) and hasattr(kind, "_make")
+
+
 def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
     """The same tuples, lists, dicts and slices, with `function` applied to everything else in them."""
-    kind = type(tree)
+    kind: Any = type(tree)
     if kind is dict:
         return {key: mapped(function, item) for key, item in tree.items()}
     if kind is slice:
         return slice(*mapped(function, (tree.start, tree.stop, tree.step)))
     if kind is tuple or kind is list:
         return kind([mapped(function, item) for item in tree])
-    if issubclass(kind, tuple) and hasattr(kind, "_make"):
+    if is_named_tuple(kind):
         return kind._make([mapped(function, item) for item in tree])
     return function(tree)
 
@@ -167,6 +171,6 @@ def leaves(tree: Any, kind: Any = object) -> list[Any]:
     of = type(tree)
     if of is dict or of is slice:
         tree = tree.values() if of is dict else (tree.start, tree.stop, tree.step)
-    elif of is not tuple and of is not list and not (issubclass(of, tuple) and hasattr(of, "_fields")):
+    elif of is not tuple and of is not list and not is_named_tuple(of):
         return [tree] if isinstance(tree, kind) else []
     return [leaf for item in tree for leaf in leaves(item, kind)]

@@ -50,8 +50,10 @@ class Recording:
 
     def outputs(self) -> list[Variable]:
         """The variables that are written or returned."""
-        results = mapped(lambda v: v.value if type(v) is ReturnedTensor else v, self.result)
-        return self.state_variables() + leaves(results, Variable)
+        return self.state_variables() + leaves(self.bare_result(), Variable)
+
+    def bare_result(self) -> Any:
+        return mapped(lambda value: value.value if type(value) is ReturnedTensor else value, self.result)
 
     def written_expressions(self) -> Iterator[tuple[str, Any]]:
         for slot, value in self.writes:
@@ -120,7 +122,7 @@ def _record(
         for slot, old, new in zip(inputs.slots, before, after):
             if mapped(id, old) != mapped(id, new):
                 outcome.writes.append((slot, new))
-                outcome.is_steady &= old is UNSET or mapped(_type_of, old) == mapped(_type_of, new)
+                outcome.is_steady &= old is UNSET or mapped(_form, old) == mapped(_form, new)
         outcome.instructions = without_dead_work(trace.instructions, outcome.outputs())
     return outcome
 
@@ -154,7 +156,7 @@ def _standing_in(inputs: Inputs, stand_ins: list[Any], scope: dict[str, Any]) ->
     if changed:
         raise CompileError(
             f"Cannot compile this function: it changes {changed[0]}, and a program would do that only once. "
-            "Do that outside the function, or keep the value in a Tensor and update that in place."
+            "Do that outside the function, or keep the value in a Tensor and assign into it: t[...] = new."
         )
 
 
@@ -162,7 +164,7 @@ def _symbolic(value: Any) -> Any:
     return value.variable if type(value) is Tracer else value
 
 
-def _type_of(value: Any) -> Any:
+def _form(value: Any) -> Any:
     return (value.shape, value.dtype) if hasattr(value, "shape") else value
 
 

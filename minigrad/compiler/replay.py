@@ -47,7 +47,7 @@ class Replay:
         draws = any(each.function is draw or each.runs_users_code for each in recording.instructions)
         lines = [
             "try:",
-            f"    if not (is_guarded or {' and '.join(condition for condition, _ in self.conditions)}): return MISS",
+            f"    if not (skips_guards or {' and '.join(condition for condition, _ in self.conditions)}): return MISS",
             *(f"    {variable.name} = {load.expression}" for variable, load in self.inputs.loads.items()),
             f"    if not ({' and '.join(shapes) or True}): return MISS",
             "except Exception: return MISS",
@@ -57,10 +57,10 @@ class Replay:
             "except (CheckFailed, Exception):",
             *["    generator().bit_generator.state = stream"] * draws,
             "    return EAGER",
-            *self._ending(names, body.borrowed, readable=False),
+            *self._ending(body.borrowed),
         ]
         scope = {**names, "MISS": MISS, "EAGER": EAGER}  # Python looks globals up quickly only in a plain dict.
-        exec("\n    ".join(["def run(args, kwargs, is_guarded=False):", *lines]), scope)
+        exec("\n    ".join(["def run(args, kwargs, skips_guards=False):", *lines]), scope)
         self.run = scope.pop("run")
 
     def _numpy_body(self) -> Body:
@@ -71,36 +71,34 @@ class Replay:
                 borrowed.add(instruction.out)
         return Body(NumPySource(self.names, tuned=True).body(recording.instructions, recording.outputs()), borrowed)
 
-    def _ending(self, names: Namespace, borrowed: set[Variable], readable: bool) -> list[str]:
+    def _ending(self, borrowed: set[Variable]) -> list[str]:
+        """The lines that write the state back and return the result."""
+        names, slots = self.names, {slot.expression for slot, _ in self.recording.writes}
+
         def owned(value: Any) -> Any:
             return Code(f"{value.name}.copy()") if type(value) is Variable and value in borrowed else value
 
         def returned(value: Any) -> Any:
             if type(value) is not ReturnedTensor:
                 is_array = (value.kind if type(value) is Variable else type(value)) is np.ndarray
-                return Code(f"{names.code(value)}.copy()") if is_array and not readable else value
-            if readable or value.expression:
-                return value.value if readable else Code(value.expression)
+                return Code(f"{names.code(value)}.copy()") if is_array else value
             maker = _with_unusable_graph if value.has_graph else wrap
-            return Code(f"{names.function(maker)}({names.code(owned(value.value))})")
+            return Code(value.expression or f"{names.function(maker)}({names.code(owned(value.value))})")
 
-        writes = [
-            f"{slot.path if readable else slot.expression} = {names.code(mapped(owned, value))}"
-            for slot, value in self.recording.writes
-            if not (readable and slot.expression.endswith((".applied", ".stale")))
-        ]
-        for optimizer, _ in () if readable else self.inputs.captured.optimizers:
-            steps = f"{names.name(vars(optimizer))}['steps']"
-            if any(slot.expression == steps for slot, _ in self.recording.writes):
-                before, now = f"period_{len(writes)}", f"{steps} // {STEPS_BETWEEN_FLUSHES}"
-                writes = [f"{before} = {now}", *writes, f"if {now} != {before}: {names.name(optimizer)}._flush()"]
-        return [*writes, f"return {names.code(mapped(returned, self.recording.result))}"]
+        lines = [f"{slot.expression} = {names.code(mapped(owned, value))}" for slot, value in self.recording.writes]
+        for optimizer, _ in self.inputs.captured.optimizers:
+            if (steps := f"{names.name(vars(optimizer))}['steps']") in slots:
+                before, now = f"period_{len(lines)}", f"{steps} // {STEPS_BETWEEN_FLUSHES}"
+                lines = [f"{before} = {now}", *lines, f"if {now} != {before}: {names.name(optimizer)}._flush()"]
+        return [*lines, f"return {names.code(mapped(returned, self.recording.result))}"]
 
     def listing(self) -> str:
+        """The program for a person to read."""
         recording, names = self.recording, Namespace()
-        body = NumPySource(names, tuned=False).body(recording.instructions, recording.outputs()) + self._ending(
-            names, set(), True
-        )
+        body = NumPySource(names, tuned=False).body(recording.instructions, recording.outputs())
+        writes = [(slot.path, value) for slot, value in recording.writes]
+        body += [f"{path} = {names.code(value)}" for path, value in writes if not path.endswith((".applied", ".stale"))]
+        body.append(f"return {names.code(recording.bare_result())}")
         loads = [f"{v.name} = {load.path}  # {_type_of(v)}" for v, load in self.inputs.loads.items()]
         arrays = [(name, value) for name, value in names.items() if type(value) is np.ndarray]
         constants = [f"# {name} is a constant, {_type_of(Variable(name, value))}" for name, value in arrays]

@@ -80,8 +80,8 @@ class NumPySource:
             if symbol == "abs":
                 return f"abs({names.code(args[0], self._inlined)})"
             return symbol + self._operand(args[0]) if len(args) == 1 else f" {symbol} ".join(map(self._operand, args))
-        head = f"generator().{args[0]}" if function is draw else names.function(function)
-        written = [names.code(arg, self._inlined) for arg in args[function is draw :]]
+        head, args = (f"generator().{args[0]}", args[1:]) if function is draw else (names.function(function), args)
+        written = [names.code(arg, self._inlined) for arg in args]
         written += [f"{name}={names.code(value, self._inlined)}" for name, value in instruction.options.items()]
         return f"{head}({', '.join(written)})"
 
@@ -89,8 +89,8 @@ class NumPySource:
         if not self.tuned and isinstance(value, np.generic):
             return f"np.{value.dtype}({value})"
         text = bare = self.names.code(value, self._inlined)
-        while bare != (bare := re.sub(r"\([^()]*\)|\[[^][]*\]", "", bare)):
-            pass
+        while (shorter := re.sub(r"\([^()]*\)|\[[^][]*\]", "", bare)) != bare:
+            bare = shorter  # What is inside brackets needs no more of them.
         return text if re.fullmatch(r"[\w.]+", bare) else f"({text})"
 
     def _index(self, part: Any) -> str:

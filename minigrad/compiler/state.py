@@ -18,7 +18,7 @@ from minigrad.arrays import Array, to_array
 from minigrad.autograd.graph import Leaf
 from minigrad.autograd.tensor import Tensor
 from minigrad.compiler.guards import Captured
-from minigrad.compiler.program import Variable, leaves
+from minigrad.compiler.program import Variable, is_named_tuple, leaves
 from minigrad.compiler.tracer import Trace, Tracer
 from minigrad.errors import CompileError
 from minigrad.ops.op import Op, Operand, Settings
@@ -111,7 +111,7 @@ class Inputs:
             return self._tracer(value, expression, path, is_argument=True)
         if hasattr(kind, "iloc") or (self.lists_are_data and _is_list_of_numbers(value)):
             return Table(self._converted(value, expression, path), kind)
-        if kind in (tuple, list, dict) or hasattr(kind, "_fields"):
+        if kind in (tuple, list, dict) or is_named_tuple(kind):
             keys = list(value) if kind is dict else range(len(value))
             same = f"len({expression}) == {len(value)}"
             if kind is dict and value:
@@ -148,8 +148,9 @@ class Inputs:
             self.tensors[key] = tensor, expression
             self.slots.append(Slot(f"{expression}._data", path))
             leaf = names.name(tensor._node, "n") if key in captured.tensors else f"{expression}._node"
-            for field in ("grad", "applied", "stale") if type(tensor._node) is Leaf else ():
-                self.slots.append(Slot(f"{leaf}.{field}", f"{path}.{field}", is_gradient=True))
+            if type(tensor._node) is Leaf:
+                fields = ("grad", "applied", "stale")
+                self.slots += [Slot(f"{leaf}.{field}", f"{path}.{field}", is_gradient=True) for field in fields]
         for optimizer, path in captured.optimizers:
             values, states = names.name(vars(optimizer)), names.name(optimizer.state)
             self.slots += [Slot(f"{values}[{key!r}]", f"{path}.{key}") for key in ("lr", "steps")]

@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from minigrad.arrays import Array, read_only
+from minigrad.autograd.numpy_api import WRITERS
 from minigrad.autograd.tensor import Tensor
 from minigrad.compiler import program
 from minigrad.compiler.program import OPERATORS, VIEWS, Instruction, Variable, check, draw, leaves, mapped
@@ -59,7 +60,7 @@ class Trace:
         tracers: list[Tracer] = leaves((args, options), Tracer)
         if any(tracer.trace is not self for tracer in tracers):
             raise CompileError("A value from an earlier trace was kept. Return results rather than storing them.")
-        symbolic = mapped(_symbolic, (tuple(args), options))
+        symbolic = mapped(_as_written, (tuple(args), options))
         fixed_shape |= function in _FIXED_SHAPE or isinstance(getattr(function, "__self__", function), np.ufunc)
         fixed_shape &= all(tracer.variable.is_array or tracer.variable.weak for tracer in tracers)
         is_pure = function is not draw and (fixed_shape or getattr(function, "__module__", "").startswith("numpy"))
@@ -132,7 +133,7 @@ def has_keys(container: Any, keys: list[Any]) -> bool:
     return list(container if isinstance(container, dict) else range(len(container))) == keys
 
 
-def _symbolic(argument: Any) -> Any:
+def _as_written(argument: Any) -> Any:
     if type(argument) is Tracer:
         return argument.variable
     return np.array(argument) if isinstance(argument, np.ndarray) else argument  # The caller may go on to change it.
@@ -247,7 +248,7 @@ class Tracer(Operand):
             return NotImplemented
         if function in _ABOUT_SHAPES or function in _LIKE:
             return function(*mapped(lambda a: a.value if type(a) is Tracer else a, args), **options)
-        if options.get("out") is not None or function in (np.copyto, np.put, np.putmask, np.place, np.fill_diagonal):
+        if options.get("out") is not None or function in WRITERS:
             self._unknown("Writing into an ndarray")
         if function is np.count_nonzero and len(args) == 1 and not options:
             return self.trace.record(np.add.reduce, (args[0].astype(bool), None), {})

@@ -79,21 +79,29 @@ def log_softmax(x: Any, axis: int = -1) -> Tensor:
 
 
 class Sigmoid(Module):
+    """1 / (1 + exp(-x))."""
+
     def forward(self, x: Any) -> Tensor:
         return sigmoid(x)
 
 
 class Tanh(Module):
+    """The hyperbolic tangent."""
+
     def forward(self, x: Any) -> Tensor:
         return tanh(x)
 
 
 class ReLU(Module):
+    """max(x, 0)."""
+
     def forward(self, x: Any) -> Tensor:
         return relu(x)
 
 
 class LeakyReLU(Module):
+    """x above 0, and `negative_slope * x` elsewhere."""
+
     def __init__(self, negative_slope: float = 0.01) -> None:
         self.negative_slope = settings.number("negative_slope", negative_slope)
 
@@ -102,6 +110,8 @@ class LeakyReLU(Module):
 
 
 class ELU(Module):
+    """x above 0, and alpha * (exp(x) - 1) elsewhere."""
+
     def __init__(self, alpha: float = 1.0) -> None:
         self.alpha = settings.number("alpha", alpha)
 
@@ -110,11 +120,15 @@ class ELU(Module):
 
 
 class SiLU(Module):
+    """x * sigmoid(x)."""
+
     def forward(self, x: Any) -> Tensor:
         return silu(x)
 
 
 class GELU(Module):
+    """x * Φ(x), where Φ is the normal distribution function."""
+
     def __init__(self, approximate: str = "none") -> None:
         self.approximate = settings.choice("approximate", approximate, ("none", "tanh"))
 
@@ -123,6 +137,8 @@ class GELU(Module):
 
 
 class Softplus(Module):
+    """log(1 + exp(beta * x)) / beta."""
+
     def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
         self.beta, self.threshold = settings.number("beta", beta), settings.number("threshold", threshold)
 
@@ -131,6 +147,8 @@ class Softplus(Module):
 
 
 class Softmax(Module):
+    """exp(x), scaled to add up to 1 along an axis."""
+
     def __init__(self, axis: int = -1) -> None:
         self.axis = axis
 
@@ -139,6 +157,8 @@ class Softmax(Module):
 
 
 class LogSoftmax(Module):
+    """log(softmax(x)), without overflow or underflow."""
+
     def __init__(self, axis: int = -1) -> None:
         self.axis = axis
 

@@ -187,6 +187,8 @@ def avg_pool2d(
 
 
 class MaxPool2d(Module):
+    """The maximum of each window. The stride defaults to the kernel's size."""
+
     def __init__(self, kernel_size: Size, stride: Size | None = None, padding: Size = 0, dilation: Size = 1) -> None:
         _pooling(kernel_size, stride, padding, dilation)
         self.kernel_size, self.stride, self.padding, self.dilation = kernel_size, stride, padding, dilation
@@ -196,6 +198,8 @@ class MaxPool2d(Module):
 
 
 class AvgPool2d(Module):
+    """The mean of each window. The stride defaults to the kernel's size."""
+
     def __init__(
         self, kernel_size: Size, stride: Size | None = None, padding: Size = 0, *, count_include_pad: bool = True
     ) -> None:

@@ -23,22 +23,27 @@ def _fill(tensor: Tensor, values: Any) -> Tensor:
 
 
 def constant_(tensor: Tensor, val: float) -> Tensor:
+    """Every element `val`."""
     return _fill(tensor, np.full(tensor.shape, val))
 
 
 def zeros_(tensor: Tensor) -> Tensor:
+    """Every element 0."""
     return constant_(tensor, 0)
 
 
 def ones_(tensor: Tensor) -> Tensor:
+    """Every element 1."""
     return constant_(tensor, 1)
 
 
 def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0) -> Tensor:
+    """Uniform from a to b."""
     return _fill(tensor, generator().uniform(a, settings.number("b", b, low=a), tensor.shape))
 
 
 def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
+    """Normal, with this mean and standard deviation."""
     return _fill(tensor, generator().normal(mean, settings.number("std", std, low=0), tensor.shape))
 
 
@@ -58,6 +63,7 @@ def xavier_uniform_(tensor: Tensor, gain: float = 1.0) -> Tensor:
 
 
 def xavier_normal_(tensor: Tensor, gain: float = 1.0) -> Tensor:
+    """Normal, with the variance of `xavier_uniform_`."""
     return normal_(tensor, std=_xavier_std(tensor, gain))
 
 
@@ -67,6 +73,7 @@ def kaiming_uniform_(tensor: Tensor, a: float = 0, mode: str = "fan_in", nonline
 
 
 def kaiming_normal_(tensor: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu") -> Tensor:
+    """Normal, with the variance of `kaiming_uniform_`."""
     return normal_(tensor, std=_kaiming_std(tensor, a, mode, nonlinearity))
 
 

@@ -95,12 +95,12 @@ def _weights(weight: Any, like: Tensor, name: str) -> Tensor:
 def binary_cross_entropy(probability: Any, target: Any, weight: Any = None, *, reduction: str = "mean") -> Tensor:
     """-target * log(probability) - (1 - target) * log(1 - probability)."""
     p, target = _binary(probability, target)
-    use_logits = "Drop the final sigmoid and use BCEWithLogitsLoss, which is exact for any logit."
     _check_probabilities(p, "BCELoss's predictions", "For logits, use BCEWithLogitsLoss.")
     is_zero, is_one = p._data == 0, p._data == 1
     if not holds(~(is_zero & (target._data > 0) | is_one & (target._data < 1))):
         raise DataError(
-            f"A wrong prediction has rounded to exactly 0 or 1, so its loss and gradient are lost. {use_logits}"
+            "A wrong prediction has rounded to exactly 0 or 1, so its loss and gradient are lost. "
+            "Drop the final sigmoid and use BCEWithLogitsLoss, which is exact for any logit."
         )
     losses = neural.log_loss(p, target)
     return _reduced(losses if weight is None else losses * _weights(weight, p, "weight"), reduction)
@@ -219,16 +219,22 @@ class _WeightedLoss(_Loss):
 
 
 class MSELoss(_Loss):
+    """(prediction - target)², with no factor of ½."""
+
     def forward(self, prediction: Any, target: Any) -> Tensor:
         return mse_loss(prediction, target, reduction=self.reduction)
 
 
 class L1Loss(_Loss):
+    """|prediction - target|."""
+
     def forward(self, prediction: Any, target: Any) -> Tensor:
         return l1_loss(prediction, target, reduction=self.reduction)
 
 
 class HuberLoss(_Loss):
+    """Half the squared error up to `delta`, and a straight line beyond."""
+
     def __init__(self, *, reduction: str = "mean", delta: float = 1.0) -> None:
         super().__init__(reduction=reduction)
         self.delta = settings.number("delta", delta, low=1e-300)
@@ -238,11 +244,15 @@ class HuberLoss(_Loss):
 
 
 class BCELoss(_WeightedLoss):
+    """Binary cross-entropy of probabilities. `BCEWithLogitsLoss` is safer."""
+
     def forward(self, probability: Any, target: Any) -> Tensor:
         return binary_cross_entropy(probability, target, self.weight, reduction=self.reduction)
 
 
 class BCEWithLogitsLoss(_WeightedLoss):
+    """Binary cross-entropy of sigmoid(logits), exact however large they are."""
+
     pos_weight: Tensor | None
 
     def __init__(self, weight: Any = None, *, reduction: str = "mean", pos_weight: Any = None) -> None:
@@ -256,6 +266,8 @@ class BCEWithLogitsLoss(_WeightedLoss):
 
 
 class NLLLoss(_WeightedLoss):
+    """Minus the log-probability of each example's class."""
+
     def __init__(self, weight: Any = None, *, ignore_index: int = -100, reduction: str = "mean") -> None:
         super().__init__(weight, reduction=reduction)
         self.ignore_index = ignore_index
@@ -267,6 +279,8 @@ class NLLLoss(_WeightedLoss):
 
 
 class CrossEntropyLoss(_WeightedLoss):
+    """For logits (N, classes, ...), against class numbers or probabilities."""
+
     def __init__(
         self, weight: Any = None, *, ignore_index: int = -100, reduction: str = "mean", label_smoothing: float = 0.0
     ) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any, Self, overload
 
 import numpy as np
@@ -13,6 +15,8 @@ from minigrad.autograd import diagnose
 from minigrad.autograd.mode import no_grad
 from minigrad.autograd.tensor import Tensor, as_tensor
 from minigrad.errors import DTypeError, MinigradError, StateError
+
+_setting_modes: ContextVar[frozenset[int]] = ContextVar("setting_modes", default=frozenset())
 
 
 class Parameter(Tensor):
@@ -76,12 +80,15 @@ class Module:
                 yield name, member
 
     def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
+        """Each Parameter once, with its key in `state_dict`."""
         return self._named(Parameter)
 
     def parameters(self) -> Iterator[Parameter]:
+        """Each Parameter once, for an optimizer."""
         return (parameter for _, parameter in self._named(Parameter))
 
     def named_buffers(self) -> Iterator[tuple[str, Buffer]]:
+        """Each Buffer once, with its key in `state_dict`."""
         return self._named(Buffer)
 
     def named_modules(self) -> Iterator[tuple[str, Module]]:
@@ -89,14 +96,26 @@ class Module:
         return self._named(Module)
 
     def modules(self) -> Iterator[Module]:
+        """This module and all those inside it."""
         return (module for _, module in self._named(Module))
+
+    def children(self) -> Iterator[Module]:
+        """The modules directly inside this one."""
+        return iter({id(child): child for _, child in _children(self)}.values())
 
     # Acting on all of it.
 
     def train(self, mode: bool = True) -> Self:
-        """Turn dropout and batch statistics on."""
-        for module in self.modules():
-            module.training = bool(mode)
+        """Turn dropout and batch statistics on. Override it to keep a part in evaluation mode."""
+        self.training = bool(mode)
+        outer = _setting_modes.get() | {id(self)}  # A module may refer back to one that holds it.
+        token = _setting_modes.set(outer)
+        try:
+            for child in self.children():
+                if id(child) not in outer:
+                    set_mode(child, mode)
+        finally:
+            _setting_modes.reset(token)
         return self
 
     def eval(self) -> Self:
@@ -110,6 +129,7 @@ class Module:
         return self
 
     def zero_grad(self) -> None:
+        """Set every parameter's `.grad` to None."""
         for parameter in self.parameters():
             parameter.grad = None
 
@@ -180,11 +200,21 @@ class Module:
         return f"{_outline(self, (), counts=True)}\n{total}" + (f", {frozen:,} frozen" if frozen else "")
 
 
+def set_mode(module: Module, training: bool) -> None:
+    """`module.train(training)`, unless its class has taken that name for something else, such as a training loop."""
+    train = type(module).train
+    if train is not Module.train:
+        parameters = list(inspect.signature(train).parameters.values())[1:]
+        if not parameters or not (parameters[0].name == "mode" or parameters[0].default is True):
+            train = Module.train
+    train(module, training)
+
+
 def _is_setting(value: Any) -> bool:
     return isinstance(value, int | float | str) or (type(value) is tuple and all(map(_is_setting, value)))
 
 
-def members(value: Any, name: str = "", within: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+def members(value: Any, name: str = "", within: tuple[int, ...] = (), deep: bool = True) -> Iterator[tuple[str, Any]]:
     """Every Module, Parameter and Buffer under `value`, by dotted name. `within` stops it going in circles."""
     items: Iterable[tuple[Any, Any]]
     if isinstance(value, Parameter | Buffer):
@@ -194,7 +224,7 @@ def members(value: Any, name: str = "", within: tuple[int, ...] = ()) -> Iterato
         return
     if isinstance(value, Module):
         yield name, value
-        items = value._attributes()
+        items = value._attributes() if deep or not name else ()
     elif isinstance(value, list | tuple):
         items = enumerate(value)
     elif isinstance(value, Mapping):
@@ -204,15 +234,16 @@ def members(value: Any, name: str = "", within: tuple[int, ...] = ()) -> Iterato
             raise StateError(f"{name} is a set, which has no order to save its layers in. Use a list or a dict.")
         return
     for key, item in items:
-        yield from members(item, f"{name}.{key}" if name else str(key), (*within, id(value)))
+        yield from members(item, f"{name}.{key}" if name else str(key), (*within, id(value)), deep)
+
+
+def _children(module: Module, within: tuple[int, ...] = ()) -> list[tuple[str, Module]]:
+    return [(name, each) for name, each in members(module, "", within, deep=False) if name and isinstance(each, Module)]
 
 
 def _outline(module: Module, within: tuple[int, ...], counts: bool = False) -> str:
-    lines, inside = [], None
-    for name, member in members(module, "", within):
-        if name and isinstance(member, Module) and not (inside and name.startswith(inside)):
-            inside = f"{name}."
-            lines.append(f"({name}): {_outline(member, (*within, id(module)), counts)}")
+    inner = (*within, id(module))
+    lines = [f"({name}): {_outline(child, inner, counts)}" for name, child in _children(module, within)]
     settings = module.extra_repr()
     if not lines:
         size = sum([m.size for _, m in members(module, "", within) if counts and isinstance(m, Parameter)])

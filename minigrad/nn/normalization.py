@@ -54,6 +54,8 @@ def layer_norm(
 
 
 class LayerNorm(Module):
+    """Normalises each example over its last axes, then scales and shifts it."""
+
     def __init__(
         self,
         normalized_shape: int | Sequence[int],

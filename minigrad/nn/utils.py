@@ -29,5 +29,5 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float, norm
         norm = norm * np.add.reduce(sizes, None).astype(np.float64) ** (1 / order)
     factor = np.minimum(max_norm / (norm + 1e-6), 1.0)
     for node in nodes:
-        node.grad = node.grad * factor.astype(node.grad.dtype)
+        node.grad = (node.grad * factor).astype(node.grad.dtype)  # In float32 the factor could underflow.
     return wrap(norm)

@@ -1,6 +1,6 @@
 """Ops by topic. Importing a topic registers its functions with NumPy's dispatch."""
 
-from minigrad.ops import assemble, contract, elementwise, index, linalg, norm, numeric, queries, reduce, shape, softmax
+from minigrad.ops import assemble, contract, elementwise, index, linalg, norm, numeric, queries, reduce, shape
 
 __all__ = [
     "assemble",
@@ -13,5 +13,4 @@ __all__ = [
     "queries",
     "reduce",
     "shape",
-    "softmax",
 ]

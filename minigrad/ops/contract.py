@@ -110,7 +110,9 @@ def _spelled_out(labels: Sequence[Hashable], unnamed: int) -> Labels:
 
 def _without_repeats(term: Term) -> Term:
     array, labels = term
-    for label in dict.fromkeys(labels) if len(set(labels)) < len(labels) else ():
+    if len(set(labels)) == len(labels):
+        return term
+    for label in dict.fromkeys(labels):
         while labels.count(label) > 1:
             first = labels.index(label)
             second = labels.index(label, first + 1)

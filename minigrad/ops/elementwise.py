@@ -9,15 +9,7 @@ import numpy as np
 from minigrad.arrays import FLOATS, Array
 from minigrad.errors import UnsupportedError
 from minigrad.ops import quick
-from minigrad.ops.op import Function, Op, Operand, as_operand, implements, op, plain
-
-
-def _ufunc(ufunc: np.ufunc, *rules: Function | None, forward: Function | None = None) -> Op:
-    """The op for a ufunc. An operator as `forward` is ten times quicker than the ufunc on scalars."""
-    declared = op(numpy=ufunc, broadcasts=ufunc.nin > 1)(ufunc)
-    declared.name, declared.forward, declared.built_in = ufunc.__name__, forward or ufunc, True
-    declared.defvjp(*rules)
-    return declared
+from minigrad.ops.op import as_operand, implements, op, plain, ufunc_op
 
 
 @op
@@ -79,47 +71,48 @@ tanh_slope.defvjp(lambda h, out, g, y: tanh_slope(h, y), lambda h, out, g, y: ta
 tanh_bend.defvjp_joint(_tanh_bend_rule)
 
 
-add = _ufunc(np.add, lambda g, out, x, y: g, lambda g, out, x, y: g, forward=operator.add)
-subtract = _ufunc(np.subtract, lambda g, out, x, y: g, lambda g, out, x, y: -g, forward=operator.sub)
-multiply = _ufunc(np.multiply, lambda g, out, x, y: g * y, lambda g, out, x, y: g * x, forward=operator.mul)
+add = ufunc_op(np.add, lambda g, out, x, y: g, lambda g, out, x, y: g, forward=operator.add)
+subtract = ufunc_op(np.subtract, lambda g, out, x, y: g, lambda g, out, x, y: -g, forward=operator.sub)
+multiply = ufunc_op(np.multiply, lambda g, out, x, y: g * y, lambda g, out, x, y: g * x, forward=operator.mul)
 # Dividing by y * y instead would underflow for a tiny y.
-divide = _ufunc(np.divide, lambda g, out, x, y: g / y, lambda g, out, x, y: -(g * out / y), forward=operator.truediv)
-remainder = _ufunc(np.remainder, lambda g, out, x, y: g, lambda g, out, x, y: -g * (x // y))
-negative = _ufunc(np.negative, lambda g, out, x: -g, forward=operator.neg)
-positive = _ufunc(np.positive, lambda g, out, x: g)
-square = _ufunc(np.square, lambda g, out, x: g * x * 2)
-sqrt = _ufunc(np.sqrt, lambda g, out, x: g / (2 * out))
-reciprocal = _ufunc(np.reciprocal, lambda g, out, x: -(g * out * out))
+divide = ufunc_op(np.divide, lambda g, out, x, y: g / y, lambda g, out, x, y: -(g * out / y), forward=operator.truediv)
+remainder = ufunc_op(np.remainder, lambda g, out, x, y: g, lambda g, out, x, y: -g * (x // y))
+negative = ufunc_op(np.negative, lambda g, out, x: -g, forward=operator.neg)
+positive = ufunc_op(np.positive, lambda g, out, x: g)
+absolute = ufunc_op(np.absolute, lambda g, out, x: g * np.sign(x))
+square = ufunc_op(np.square, lambda g, out, x: g * x * 2)
+sqrt = ufunc_op(np.sqrt, lambda g, out, x: g / (2 * out))
+reciprocal = ufunc_op(np.reciprocal, lambda g, out, x: -(g * out * out))
 
-exp = _ufunc(np.exp, lambda g, out, x: g * out)
-expm1 = _ufunc(np.expm1, lambda g, out, x: g * np.exp(x))
-log = _ufunc(np.log, lambda g, out, x: g / x)
-log1p = _ufunc(np.log1p, lambda g, out, x: g / (1 + x))
-log2 = _ufunc(np.log2, lambda g, out, x: g / (x * math.log(2)))
-log10 = _ufunc(np.log10, lambda g, out, x: g / (x * math.log(10)))
+exp = ufunc_op(np.exp, lambda g, out, x: g * out)
+expm1 = ufunc_op(np.expm1, lambda g, out, x: g * np.exp(x))
+log = ufunc_op(np.log, lambda g, out, x: g / x)
+log1p = ufunc_op(np.log1p, lambda g, out, x: g / (1 + x))
+log2 = ufunc_op(np.log2, lambda g, out, x: g / (x * math.log(2)))
+log10 = ufunc_op(np.log10, lambda g, out, x: g / (x * math.log(10)))
 
-sin = _ufunc(np.sin, lambda g, out, x: g * np.cos(x))
-cos = _ufunc(np.cos, lambda g, out, x: -(g * np.sin(x)))
-tan = _ufunc(np.tan, lambda g, out, x: g * (1 + out * out))
-arcsin = _ufunc(np.arcsin, lambda g, out, x: g / np.sqrt((1 - x) * (1 + x)))
-arccos = _ufunc(np.arccos, lambda g, out, x: -(g / np.sqrt((1 - x) * (1 + x))))
-arctan = _ufunc(np.arctan, lambda g, out, x: g / (1 + x * x))
-sinh = _ufunc(np.sinh, lambda g, out, x: g * np.cosh(x))
-cosh = _ufunc(np.cosh, lambda g, out, x: g * np.sinh(x))
-tanh = _ufunc(np.tanh, lambda g, out, x: tanh_slope(g, out))
-arcsinh = _ufunc(np.arcsinh, lambda g, out, x: g / np.cosh(out))
-arccosh = _ufunc(np.arccosh, lambda g, out, x: g / np.sinh(out))
-arctanh = _ufunc(np.arctanh, lambda g, out, x: g / ((1 - x) * (1 + x)))
-deg2rad = _ufunc(np.deg2rad, lambda g, out, x: np.deg2rad(g))
-rad2deg = _ufunc(np.rad2deg, lambda g, out, x: np.rad2deg(g))
+sin = ufunc_op(np.sin, lambda g, out, x: g * np.cos(x))
+cos = ufunc_op(np.cos, lambda g, out, x: -(g * np.sin(x)))
+tan = ufunc_op(np.tan, lambda g, out, x: g * (1 + out * out))
+arcsin = ufunc_op(np.arcsin, lambda g, out, x: g / np.sqrt((1 - x) * (1 + x)))
+arccos = ufunc_op(np.arccos, lambda g, out, x: -(g / np.sqrt((1 - x) * (1 + x))))
+arctan = ufunc_op(np.arctan, lambda g, out, x: g / (1 + x * x))
+sinh = ufunc_op(np.sinh, lambda g, out, x: g * np.cosh(x))
+cosh = ufunc_op(np.cosh, lambda g, out, x: g * np.sinh(x))
+tanh = ufunc_op(np.tanh, lambda g, out, x: tanh_slope(g, out))
+arcsinh = ufunc_op(np.arcsinh, lambda g, out, x: g / np.cosh(out))
+arccosh = ufunc_op(np.arccosh, lambda g, out, x: g / np.sinh(out))
+arctanh = ufunc_op(np.arctanh, lambda g, out, x: g / ((1 - x) * (1 + x)))
+deg2rad = ufunc_op(np.deg2rad, lambda g, out, x: np.deg2rad(g))
+rad2deg = ufunc_op(np.rad2deg, lambda g, out, x: np.rad2deg(g))
 
 
 def _flat(g: Array, out: Array, *inputs: Array, **settings: Any) -> Array:
     return np.zeros(g.shape, g.dtype)
 
 
-sign, floor, ceil, trunc, rint = (_ufunc(f, _flat) for f in (np.sign, np.floor, np.ceil, np.trunc, np.rint))
-floor_divide = _ufunc(np.floor_divide, _flat, _flat)
+sign, floor, ceil, trunc, rint = (ufunc_op(f, _flat) for f in (np.sign, np.floor, np.ceil, np.trunc, np.rint))
+floor_divide = ufunc_op(np.floor_divide, _flat, _flat)
 
 
 @op
@@ -135,7 +128,7 @@ def _round(a: Array, decimals: int = 0) -> Array:
     return rounded(a, decimals=decimals)
 
 
-def nonzero(x: Array) -> Array:
+def one_for_zero(x: Array) -> Array:
     """`x` with 1 in place of 0: a safe divisor, for a numerator that is 0 there too."""
     return x + (plain(x) == 0)
 
@@ -148,48 +141,27 @@ def _power_base_rule(g: Array, out: Array, x: Array, y: Array) -> Array:
     return g * y * x ** (y - 1 + ((plain(x) == 0) & (plain(y) == 0)))
 
 
-power = _ufunc(
+power = ufunc_op(
     np.power,
     _power_base_rule,
-    lambda g, out, x, y: g * out * np.log(nonzero(cast(x, out.dtype))),
+    lambda g, out, x, y: g * out * np.log(one_for_zero(cast(x, out.dtype))),
     forward=operator.pow,
 )
 
 
-def through_corner(share: Array, g: Array, out: Array, times_half_slope: Function) -> Array:
-    """A rule's result, for an `out` that is the root of a sum of squares and so has a corner at 0.
-
-    That result is g / out times half the sum's slope, and the rules take g / out as 0 at the corner. That will do
-    for a first derivative. But a function such as out² is smooth there, and its second needs the ratio's limit.
-    """
-    limit = g._limit_of_ratio(out) if isinstance(g, Operand) else None
-    return share if limit is None else share + times_half_slope(limit)
-
-
-def _side_rule(share: Array, g: Array, out: Array, x: Array) -> Array:
-    return through_corner(share, g, out, lambda limit: limit * keep(cast(x, out.dtype), plain(out) == 0))
-
-
-absolute = _ufunc(np.absolute, lambda g, out, x: _side_rule(g * np.sign(x), g, out, x))
-
-
-def _hypot_rule(g: Array, out: Array, x: Array, y: Array) -> tuple[Array, ...]:
-    divisor = np.where(plain(out) == 0, np.inf, out)
-    return tuple(_side_rule(g * (side / divisor), g, out, side) for side in (x, y))
-
-
-hypot = _ufunc(np.hypot)
-hypot.defvjp_joint(_hypot_rule)
+hypot = ufunc_op(
+    np.hypot, lambda g, out, x, y: g * (x / one_for_zero(out)), lambda g, out, x, y: g * (y / one_for_zero(out))
+)
 
 
 def _arctan2_rule(g: Array, out: Array, y: Array, x: Array) -> tuple[Array, Array]:
-    scale = nonzero(abs(plain(x)) + abs(plain(y)))  # Keeps the squares in range, and cancels out.
+    scale = one_for_zero(abs(plain(x)) + abs(plain(y)))  # Keeps the squares in range, and cancels out.
     x, y = x / scale, y / scale
-    g = g / (nonzero(x * x + y * y) * scale)
+    g = g / (one_for_zero(x * x + y * y) * scale)
     return g * x, -(g * y)
 
 
-arctan2 = _ufunc(np.arctan2)
+arctan2 = ufunc_op(np.arctan2)
 arctan2.defvjp_joint(_arctan2_rule)
 
 
@@ -207,7 +179,7 @@ def _logaddexp(x: Array, y: Array) -> Array:
     return high + np.log1p(np.exp(np.minimum(x, y) - high.clip(-limit, limit)))  # Clipped, to avoid inf - inf.
 
 
-logaddexp = _ufunc(np.logaddexp, forward=_logaddexp)
+logaddexp = ufunc_op(np.logaddexp, forward=_logaddexp)
 logaddexp.defvjp_joint(_logaddexp_rule)
 
 
@@ -217,8 +189,8 @@ def _if_greater(g: Array, x: Array, y: Array) -> Array:
     return keep(g, x >= y) / ((x == y) + np.int8(1))
 
 
-maximum = _ufunc(np.maximum, forward=quick.maximum)
-minimum = _ufunc(np.minimum, forward=quick.minimum)
+maximum = ufunc_op(np.maximum, forward=quick.maximum)
+minimum = ufunc_op(np.minimum, forward=quick.minimum)
 maximum.defvjp(lambda g, out, x, y: _if_greater(g, x, y), lambda g, out, x, y: _if_greater(g, y, x))
 minimum.defvjp(lambda g, out, x, y: _if_greater(g, y, x), lambda g, out, x, y: _if_greater(g, x, y))
 

@@ -1,5 +1,6 @@
 """Indexing and assignment. Gathering and scattering are each other's gradient."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -183,15 +184,15 @@ def _diag(v: Array, k: int = 0) -> Array:
 def _triangle(m: Array, k: int) -> Array:
     if not m.ndim:
         raise ShapeError("np.tril and np.triu take a matrix, but got a scalar.")
-    rows, columns = (2 * m.shape)[-2:]
+    rows, columns = m.shape[-2:] if m.ndim > 1 else (m.size, m.size)  # NumPy repeats a vector in every row.
     return np.arange(k, rows + k)[:, None] >= np.arange(columns)
 
 
 @implements(np.tril)
 def _tril(m: Array, k: int = 0) -> Array:
-    return keep(m, _triangle(m, k))
+    return keep(m, _triangle(m, operator.index(k)))
 
 
 @implements(np.triu)
 def _triu(m: Array, k: int = 0) -> Array:
-    return keep(m, ~_triangle(m, k - 1))
+    return keep(m, ~_triangle(m, operator.index(k) - 1))

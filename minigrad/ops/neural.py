@@ -4,7 +4,7 @@ import numpy as np
 
 from minigrad.arrays import Array, Shape
 from minigrad.ops import quick
-from minigrad.ops.elementwise import keep, nonzero, sigmoid
+from minigrad.ops.elementwise import keep, one_for_zero, sigmoid
 from minigrad.ops.op import op, plain
 
 
@@ -118,12 +118,12 @@ huber.defvjp(lambda g, out, error, *, delta: g * error.clip(-delta, delta))
 @op
 def log_loss(p: Array, target: Array) -> Array:
     """Binary cross-entropy, where 0 * log(0) is 0."""
-    return (target - 1) * np.log1p((p == 1) - p) - target * np.log(nonzero(p))
+    return (target - 1) * np.log1p((p == 1) - p) - target * np.log(one_for_zero(p))
 
 
 log_loss.defvjp(
-    lambda g, out, p, target: g * ((1 - target) / nonzero(1 - p) - target / nonzero(p)),
-    lambda g, out, p, target: g * (np.log1p((plain(p) == 1) - p) - np.log(nonzero(p))),
+    lambda g, out, p, target: g * ((1 - target) / one_for_zero(1 - p) - target / one_for_zero(p)),
+    lambda g, out, p, target: g * (np.log1p((plain(p) == 1) - p) - np.log(one_for_zero(p))),
 )
 
 

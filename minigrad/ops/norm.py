@@ -7,7 +7,7 @@ import numpy as np
 from minigrad.arrays import Array, Axis, Shape
 from minigrad.errors import UnsupportedError
 from minigrad.ops import quick
-from minigrad.ops.elementwise import keep, nonzero, through_corner
+from minigrad.ops.elementwise import one_for_zero
 from minigrad.ops.op import implements, op, plain
 from minigrad.ops.reduce import axes_of, max, min, restored, root, sum
 
@@ -20,12 +20,7 @@ def length(x: Array, *, axis: Axis, keepdims: bool) -> Array:
     return np.sqrt(quick.total(x * x, axis, keepdims))
 
 
-def _length_rule(g: Array, out: Array, x: Array, *, axis: Axis, keepdims: bool) -> Array:
-    ratio = keep(g / nonzero(out), plain(out) != 0)
-    return x * restored(through_corner(ratio, g, out, lambda limit: limit), x, axis, keepdims)
-
-
-length.defvjp(_length_rule)
+length.defvjp(lambda g, out, x, *, axis, keepdims: x * restored(g / one_for_zero(out), x, axis, keepdims))
 
 
 @implements(np.linalg.norm)

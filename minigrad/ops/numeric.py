@@ -4,7 +4,7 @@ import numpy as np
 
 from minigrad.arrays import Array
 from minigrad.errors import DataError, ShapeError
-from minigrad.ops.elementwise import cast, keep, nonzero
+from minigrad.ops.elementwise import cast, keep, one_for_zero
 from minigrad.ops.index import take
 from minigrad.ops.op import as_array, holds, implements, op, plain
 from minigrad.ops.shape import along
@@ -62,7 +62,7 @@ def _interp(
 
     # Segment 0 lies before the first point and the last segment after the last point. Both are flat.
     segment = np.searchsorted(plain(xp), plain(x), side="right")
-    slopes = np.concatenate([[0.0], (fp[1:] - fp[:-1]) / nonzero(gaps), [0.0]])
+    slopes = np.concatenate([[0.0], (fp[1:] - fp[:-1]) / one_for_zero(gaps), [0.0]])
     start = np.maximum(segment - 1, 0)
     result = take(fp, start) + take(slopes, segment) * keep(x - take(xp, start), ~np.isinf(x))
     if left is not None:

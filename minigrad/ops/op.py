@@ -40,9 +40,6 @@ class Operand:
     def _holds(self) -> bool:
         return holds(self._plain())
 
-    def _limit_of_ratio(self, divisor: Any) -> Array | None:
-        return None
-
 
 class Op:
     """A differentiable function. Make one with `@op`, and give it its rules with `defvjp`."""
@@ -50,7 +47,7 @@ class Op:
     def __init__(self, function: Function, *, broadcasts: bool, views: bool, selects: bool) -> None:
         functools.update_wrapper(self, function)
         self.name: str = function.__name__
-        self.built_in = str(getattr(function, "__module__", "")).startswith("minigrad.")
+        self.built_in = is_ours(function)
         self.forward = self._guarded(function)
         self.broadcasts, self.views, self.selects = broadcasts, views, selects
         self.rules: tuple[Function | None, ...] = ()
@@ -111,6 +108,11 @@ class Op:
         return f"<op {self.name}>"
 
 
+def is_ours(thing: object) -> bool:
+    """Whether a class or a function is minigrad's own."""
+    return str(getattr(thing, "__module__", "")).startswith("minigrad.")
+
+
 def _copied(result: Any) -> Any:
     if isinstance(result, tuple | list):
         return tuple(map(_copied, result))
@@ -149,6 +151,14 @@ def op(
     return declare if function is None else declare(function)
 
 
+def ufunc_op(ufunc: np.ufunc, *rules: Function | None, forward: Function | None = None) -> Op:
+    """Our op for a ufunc. An operator as `forward` is ten times quicker than the ufunc on scalars."""
+    declared = op(numpy=ufunc, broadcasts=ufunc.nin > 1)(ufunc)
+    declared.forward, declared.built_in = forward or ufunc, True
+    declared.defvjp(*rules)
+    return declared
+
+
 def implements(*numpy_functions: Function) -> Callable[[F], F]:
     """Stand in for NumPy functions with a composition of ops, which needs no rule of its own."""
 
@@ -160,7 +170,7 @@ def implements(*numpy_functions: Function) -> Callable[[F], F]:
 
 
 def run_whole(error: Exception, function: Function, args: Sequence[Any], settings: Settings) -> Any:
-    """A function failed. If it only asked a stand-in array for its numbers, the stand-in makes the whole call."""
+    """A function failed. If that was `mg.compile` being asked for numbers, it records the call as a single step."""
     cause = error if isinstance(error, UnknownValueError) else error.__cause__
     if not isinstance(cause, UnknownValueError) or cause.array is None:
         raise error

@@ -4,18 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.ops.op import NUMPY_FUNCTIONS, Function, Op, op, plain
-
-
-def _comparison(ufunc: np.ufunc) -> Op:
-    declared = op(numpy=ufunc)(ufunc)
-    declared.forward, declared.built_in = ufunc, True
-    return declared
-
+from minigrad.ops.op import NUMPY_FUNCTIONS, Function, plain, ufunc_op
 
 # These give boolean Tensors.
 COMPARISONS = {
-    ufunc: _comparison(ufunc)
+    ufunc: ufunc_op(ufunc)
     for ufunc in (
         *(np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal),
         *(np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert),

@@ -65,11 +65,11 @@ def _is_packed_floats(x: Array) -> bool:
 def _as_rows(shape: Shape, axis: int | Shape, keepdims: bool) -> tuple[int, int, Shape]:
     """How many elements a reduction combines before and after the axes that it keeps, and its result's shape.
 
-    The counts are (1, 1) unless the kept axes are all together.
+    The counts are (1, 1) unless the kept axes are all together, and hold more than one element.
     """
     axes = normalize_axis_tuple(axis, len(shape)) if shape else ()
     kept = [i for i in range(len(shape)) if i not in axes]
-    if not kept or 0 in shape or kept[-1] - kept[0] >= len(kept):
+    if math.prod([shape[i] for i in kept]) < 2 or 0 in shape or kept[-1] - kept[0] >= len(kept):
         return 1, 1, ()
     reduced = tuple(1 if i in axes else n for i, n in enumerate(shape) if keepdims or i in kept)
     return math.prod(shape[: kept[0]]), math.prod(shape[kept[-1] + 1 :]), reduced

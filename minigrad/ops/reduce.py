@@ -8,10 +8,11 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from minigrad.arrays import Array, Axis, Shape
 from minigrad.ops import quick
-from minigrad.ops.elementwise import cast, keep, nonzero, through_corner
+from minigrad.ops.elementwise import cast, keep, one_for_zero
 from minigrad.ops.index import diagonal
-from minigrad.ops.op import Function, implements, op, plain
+from minigrad.ops.op import Function, as_array, implements, op, plain
 from minigrad.ops.shape import along, broadcast_to, in_dtype, moveaxis
+from minigrad.ops.softmax import HIGHEST, row_sums, softmax
 
 # These start twice as fast as np.sum and its kin.
 _add: Function = np.add.reduce
@@ -154,12 +155,7 @@ def root(x: Array, *, degree: float = 2) -> Array:
     return np.sqrt(x) if degree == 2 else x ** (1 / degree)
 
 
-def _root_rule(g: Array, out: Array, x: Array, *, degree: float = 2) -> Array:
-    share = g * (out / (degree * nonzero(x)))
-    return through_corner(share, g, out, lambda limit: limit / 2) if degree == 2 else share
-
-
-root.defvjp(_root_rule)
+root.defvjp(lambda g, out, x, *, degree=2: g * (out / (degree * one_for_zero(x))))
 
 
 @op
@@ -173,6 +169,22 @@ def _cumsum_rule(g: Array, out: Array, x: Array, *, axis: int) -> Array:
 
 
 cumsum.defvjp(_cumsum_rule)
+
+
+@op
+def log_sum_exp(x: Array, *, axis: Axis, keepdims: bool) -> Array:
+    top, limit = quick.greatest(x, axis, keepdims, initial=-np.inf), HIGHEST[x.dtype]
+    shift = restored(np.minimum(np.maximum(top, -limit), limit), x, axis, keepdims)  # Finite, to avoid inf - inf.
+    return top + np.log(row_sums(np.exp(x - shift), axis, keepdims))
+
+
+log_sum_exp.defvjp(lambda g, out, x, *, axis, keepdims: restored(g, x, axis, keepdims) * softmax(x, axis=axis))
+
+
+def logsumexp(x: Array, axis: Axis = None, keepdims: bool = False) -> Array:
+    """log(sum(exp(x))) without overflow."""
+    x = as_array(x)
+    return log_sum_exp(x if x.dtype in HIGHEST else x.astype(float), axis=axis, keepdims=keepdims)
 
 
 @implements(np.sum)
@@ -230,4 +242,5 @@ REDUCTIONS: dict[Any, Function] = {
     np.multiply: _prod,
     np.maximum: _max,
     np.minimum: _min,
+    np.logaddexp: logsumexp,
 }

@@ -1,21 +1,20 @@
-"""softmax and its logarithms, computed from x minus its maximum so that nothing overflows."""
+"""softmax and its logarithm, computed from x minus its maximum so that nothing overflows."""
 
 import numpy as np
 
 from minigrad.arrays import Array, Axis
 from minigrad.ops import quick
-from minigrad.ops.op import as_array, op
-from minigrad.ops.reduce import REDUCTIONS, restored
+from minigrad.ops.op import op
 
-_HIGHEST = {np.dtype(t): float(np.finfo(t).max) for t in (np.float16, np.float32, np.float64)}
+HIGHEST = {np.dtype(t): float(np.finfo(t).max) for t in (np.float16, np.float32, np.float64)}
 
 
 def _shifted(x: Array, axis: Axis) -> Array:
     """x minus its maximum, which is kept finite so that a row of nothing but -inf gives no NaN."""
-    return x - quick.greatest(x, axis, True, initial=-_HIGHEST[x.dtype])
+    return x - quick.greatest(x, axis, True, initial=-HIGHEST[x.dtype])
 
 
-def _row_sums(powers: Array, axis: Axis, keepdims: bool = True) -> Array:
+def row_sums(powers: Array, axis: Axis, keepdims: bool = True) -> Array:
     """Each is at least 1 already, but for a row of nothing but -inf."""
     return quick.maximum(quick.total(powers, axis, keepdims), 1)
 
@@ -23,7 +22,7 @@ def _row_sums(powers: Array, axis: Axis, keepdims: bool = True) -> Array:
 @op
 def softmax(x: Array, *, axis: Axis) -> Array:
     powers = np.exp(_shifted(x, axis))
-    powers /= _row_sums(powers, axis)
+    powers /= row_sums(powers, axis)
     return powers
 
 
@@ -33,27 +32,8 @@ softmax.defvjp(lambda g, out, x, *, axis: out * (g - quick.total(g * out, axis, 
 @op
 def log_softmax(x: Array, *, axis: Axis) -> Array:
     shifted = _shifted(x, axis)
-    shifted -= np.log(_row_sums(np.exp(shifted), axis))
+    shifted -= np.log(row_sums(np.exp(shifted), axis))
     return shifted
 
 
 log_softmax.defvjp(lambda g, out, x, *, axis: g - np.exp(out) * quick.total(g, axis, True))
-
-
-@op
-def log_sum_exp(x: Array, *, axis: Axis, keepdims: bool) -> Array:
-    top, limit = quick.greatest(x, axis, keepdims, initial=-np.inf), _HIGHEST[x.dtype]
-    shift = restored(np.minimum(np.maximum(top, -limit), limit), x, axis, keepdims)  # Finite, to avoid inf - inf.
-    return top + np.log(_row_sums(np.exp(x - shift), axis, keepdims))
-
-
-log_sum_exp.defvjp(lambda g, out, x, *, axis, keepdims: restored(g, x, axis, keepdims) * softmax(x, axis=axis))
-
-
-def logsumexp(x: Array, axis: Axis = None, keepdims: bool = False) -> Array:
-    """log(sum(exp(x))) without overflow."""
-    x = as_array(x)
-    return log_sum_exp(x if x.dtype in _HIGHEST else x.astype(float), axis=axis, keepdims=keepdims)
-
-
-REDUCTIONS[np.logaddexp] = logsumexp

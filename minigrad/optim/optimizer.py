@@ -1,6 +1,5 @@
 """Optimizer: applies an update rule to parameters, and keeps the rule's state."""
 
-import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -145,7 +144,7 @@ class Optimizer:
 
 
 def _rate(value: Any) -> float:
-    return settings.number("lr", value, 0, sys.float_info.max)
+    return settings.number("lr", value, 0, settings.FINITE)
 
 
 def _distinct(params: Iterable[Tensor]) -> list[Tensor]:

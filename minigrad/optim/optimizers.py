@@ -1,7 +1,6 @@
 """The built-in optimizers: each is an update rule with PyTorch's defaults."""
 
 import math
-import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -40,7 +39,7 @@ class _BuiltIn(Optimizer):
         if name in ("nesterov", "centered"):
             return bool(settings.choice(name, value, (False, True)))
         if name != "betas":
-            return settings.number(name, value, 0, 1 if name == "alpha" else sys.float_info.max)
+            return settings.number(name, value, 0, 1 if name == "alpha" else settings.FINITE)
         if not isinstance(value, tuple | list) or len(value) != 2:
             raise SettingError(f"betas must be a pair, such as (0.9, 0.999), but it is {value!r}.")
         return tuple(settings.number("Each of betas", beta, 0, math.nextafter(1, 0)) for beta in value)

@@ -12,10 +12,10 @@ from minigrad import settings
 from minigrad.arrays import Array
 from minigrad.autograd.mode import no_grad
 from minigrad.autograd.tensor import Tensor
-from minigrad.errors import DataError, SettingError, ShapeError
-from minigrad.nn import Module
+from minigrad.errors import DataError, DTypeError, SettingError, ShapeError
+from minigrad.nn.module import Module, set_mode
 from minigrad.plot import canvas
-from minigrad.train.data import checked_examples
+from minigrad.train.data import aligned, checked_examples
 from minigrad.train.history import History
 from minigrad.train.run import as_features
 
@@ -24,8 +24,10 @@ Scalar: TypeAlias = str | tuple[str, Any]
 Range: TypeAlias = tuple[float, float]
 
 
-def loss_curve(history: History, *, label: str = "training", ax: Axes | None = None) -> Axes:
+def loss_curve(history: History | Sequence[float], *, label: str = "training", ax: Axes | None = None) -> Axes:
     """The loss against the epoch, on a log scale if it falls a long way. Reuse `ax` to compare runs."""
+    if not isinstance(history, History):
+        history = History(loss=aligned({"The list of losses": history})[0].ravel().tolist())
     ax = canvas.axes(ax)
     validation = "validation" if label == "training" else f"{label}, validation"
     for name, values in ((label, history.loss), (validation, history.val_loss)):
@@ -57,7 +59,7 @@ def loss_surface(
     ranges: (low, high) for the first, drawn across, and for the second. For a line those are bias, then weight.
     history: from `fit(..., record_path=True)`, to draw the descent.
     """
-    twin, (x, y) = copy.deepcopy(model).eval(), checked_examples({"x": x, "y": y})
+    twin, (x, y) = _evaluating_copy(model), checked_examples({"x": x, "y": y})
     x, y, named = Tensor(as_features(x, model)), Tensor(y), dict(twin.named_parameters())
     if parameters is None and sum(p.size for p in named.values()) == 2:  # The bias first, as in φ₀ + φ₁x.
         parameters = [(name, i) for name in sorted(named) for i in np.ndindex(named[name].shape)]
@@ -100,6 +102,14 @@ def loss_surface(
     return ax
 
 
+def _evaluating_copy(model: Module) -> Module:
+    if not isinstance(model, Module):
+        raise DTypeError("This plot needs an nn.Module. For the line φ₀ + φ₁x that is nn.Linear(1, 1).")
+    twin = copy.deepcopy(model)
+    set_mode(twin, training=False)
+    return twin
+
+
 def _shades(count: int) -> list[tuple[float, float, float]]:
     return [(1 - 0.62 * t, 1 - 0.42 * t, 1 - 0.2 * t) for t in np.linspace(0, 1, max(count, 1))]
 
@@ -122,7 +132,7 @@ def fitted_curve(model: Module, x: Any, y: Any, *, label: str = "model", ax: Axe
         )
     grid: Array = np.linspace(points.min(), points.max(), 300).reshape(-1, *points.shape[1:])
     with no_grad():
-        curve = copy.deepcopy(model).eval()(Tensor(as_features(grid, model))).numpy()
+        curve = _evaluating_copy(model)(Tensor(as_features(grid, model))).numpy()
     ax = canvas.axes(ax)
     if not any(np.array_equal(drawn.get_offsets(), np.column_stack([points, targets])) for drawn in ax.collections):
         ax.scatter(points, targets, s=14, color="0.45", alpha=0.7, linewidths=0, label="data", gid="legend")

@@ -41,8 +41,8 @@ class Comparison:
         if self._all_finite():
             for position, x in enumerate(self.point.inputs):
                 elements = self.point.random().permutation(x.size)
-                for group in np.array_split(elements, min(x.size, _PROBES)) if x.size else ():
-                    if not self.at_kink:
+                for group in np.array_split(elements, _PROBES):
+                    if group.size and not self.at_kink:
                         self._probe(position, group)
         if self.at_kink and look_beside:
             for neighbour in self.point.neighbours(1e-2, pairs=1):

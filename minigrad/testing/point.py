@@ -11,7 +11,7 @@ from typing import TypeAlias
 import numpy as np
 
 from minigrad.arrays import Array
-from minigrad.autograd.gradients import gradients
+from minigrad.autograd.gradients import gradients, gradients_or_zeros
 from minigrad.autograd.graph import Leaf, Node, ancestry, backpropagate
 from minigrad.autograd.mode import grad_mode, recording
 from minigrad.autograd.tensor import Tensor, wrap
@@ -53,6 +53,7 @@ class Point:
         return [np.zeros(x.shape) if g is None else g for g, x in zip(self.autograd(), self.inputs)]
 
     def nodes(self) -> list[Node]:
+        """The recorded ops, ending with the output's."""
         root = self.recorded()[0]._node
         return [node for node in ancestry([root] if root else []) if node.parents]
 
@@ -65,8 +66,7 @@ class Point:
             with grad_mode(True):
                 variables = [x.copy() if x.requires_grad else wrap(x._data, Leaf()) for x in inputs]
                 out = self.function(*variables)
-            found = gradients([out], variables, [upstream], True, create_graph) if out.requires_grad else []
-            parts: Array = [np.zeros_like(x) if g is None else g for g, x in zip(found or [None] * len(inputs), inputs)]
+            parts: Array = gradients_or_zeros(out, variables, upstream, create_graph)
             return np.concatenate(parts, axis=None)  # type: ignore[return-value]
 
         upstream = self.random().standard_normal(sum(x.size for x in self.inputs))
@@ -106,10 +106,9 @@ class Point:
 
     def _carried_rounding(self) -> float:
         """Every intermediate result is rounded too, and its gradient says how much of that reaches the output."""
-        root = self.recorded()[0]._node
-        nodes = {node for node in ancestry([root] if root else []) if node.parents}
+        nodes = self.nodes()
         try:
-            found = backpropagate([(root, self.upstream)], nodes, retain_graph=True) if root and nodes else {}
+            found = backpropagate([(nodes[-1], self.upstream)], set(nodes), retain_graph=True) if nodes else {}
         except NonFiniteError:
             return 0.0
         return sum(float(np.nansum(abs(g * node.out))) for node, g in found.items())

@@ -50,8 +50,10 @@ def arrays_like(draw: st.DrawFn, *each_shape: Shape) -> tuple[Array, ...]:
     # Hypothesis repeats its choices a lot. Mixing them all into the kind spreads the cases evenly.
     rng = np.random.default_rng([seed, digits, *(side for shape in each_shape for side in shape)])
     kinds = rng.choice(_KINDS, len(each_shape)).tolist()
-    if seed < 3 or rng.random() < 0.7:
-        kinds = [_KINDS[seed] if seed < 3 and digits == 1 else kind for kind in kinds[:1] * len(kinds)]
+    if seed < 3 and digits == 1:  # Shrinking heads here, so these are the kinds that read most easily.
+        kinds = [_KINDS[seed]] * len(kinds)
+    elif seed < 3 or rng.random() < 0.7:
+        kinds = kinds[:1] * len(kinds)
     return tuple(_values(kind, shape, seed + i, digits) for i, (kind, shape) in enumerate(zip(kinds, each_shape)))
 
 

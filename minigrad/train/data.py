@@ -85,7 +85,9 @@ def checked_examples(data: dict[str, Any]) -> list[Array]:
     """As `aligned`, and with no missing value."""
     arrays = aligned(data)
     for (name, original), array in zip(data.items(), arrays):
-        for start, chunk in chunks(array) if array.dtype.kind == "f" else ():
+        if array.dtype.kind != "f":
+            continue
+        for start, chunk in chunks(array):
             if not np.isfinite(chunk).all():
                 row, *column = np.argwhere(~np.isfinite(chunk))[0].tolist()
                 what = "a missing value" if np.isnan(chunk[(row, *column)]) else "an infinite value"
@@ -98,7 +100,7 @@ def checked_examples(data: dict[str, Any]) -> list[Array]:
 
 
 def column_name(data: Any, position: Sequence[int]) -> str:
-    """ "column 'mass', ", or nothing for a plain vector."""
+    """Words such as `column 'mass', `, or nothing for a plain vector."""
     if hasattr(data, "columns"):
         return f"column {data.columns.tolist()[position[0]]!r}, "
     if getattr(data, "name", None) is not None:

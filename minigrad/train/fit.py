@@ -18,7 +18,7 @@ from minigrad.optim.lr_scheduler import LRScheduler
 from minigrad.train.data import checked_examples, scale_report, with_columns_of
 from minigrad.train.history import History
 from minigrad.train.progress import Progress
-from minigrad.train.run import Run, as_features, modes
+from minigrad.train.run import Run, as_features, in_mode
 from minigrad.train.step import Loss
 
 
@@ -78,7 +78,7 @@ def fit(
     latest = safest = run.snapshot()
     lowest = math.inf
     try:
-        with modes(run.modules, training=True), grad_mode(True):
+        with in_mode(model, training=True), grad_mode(True):
             while not finished:
                 run.train_epoch()
                 if history.loss[-1] < lowest:
@@ -89,7 +89,7 @@ def fit(
                 latest = run.snapshot()
                 display.update(history)
                 if callback is not None:
-                    with modes(run.modules, training=True):  # In case it calls model.eval().
+                    with in_mode(model, training=True):  # In case it calls model.eval().
                         stop = callback(history)
                     finished |= stop is True or stop is np.True_
                 finished |= len(history) == epochs
@@ -155,7 +155,7 @@ def _divergence(error: Exception, run: Run, x: Any, y: Any, lr: float, restored:
         symptom = re.split(r"\. |\.$|, so", str(error))[0]
         cause = f"{symptom}. The learning rate, {lr:g}, is the likely cause: try a tenth of it."
     features = scale_report(x, run.training[0], "features") or "The features look well scaled."
-    targets = None if hasattr(run.loss, "ignore_index") else scale_report(y, run.training[1], "targets")
+    targets = None if run.step.is_classifier else scale_report(y, run.training[1], "targets")
     weights = f"its weights from epoch {restored}" if restored else "its starting weights"
     lines = [f"Training diverged in epoch {len(run.history) + 1}. {cause}", features, targets]
     lines.append(f"The model is back at {weights}. See this error's .history.")

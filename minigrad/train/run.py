@@ -13,6 +13,7 @@ from minigrad.autograd.mode import no_grad
 from minigrad.autograd.tensor import Tensor, as_tensor, wrap
 from minigrad.errors import NonFiniteError, ShapeError
 from minigrad.nn import Buffer, Linear, Module, Sequential
+from minigrad.nn.module import set_mode
 from minigrad.optim import Optimizer
 from minigrad.optim.lr_scheduler import LRScheduler
 from minigrad.randomness import generator
@@ -98,12 +99,13 @@ class Run:
             self.scheduler.step()
 
     def record_path(self) -> None:
-        for name, parameter in self.model.named_parameters() if self.history.path else ():
-            self.history.path[name].append(np.array(parameter._data))
+        if self.history.path:
+            for name, parameter in self.model.named_parameters():
+                self.history.path[name].append(np.array(parameter._data))
 
     def predict(self, x: Array) -> Tensor:
         rows = max(self.batch_size or 1, min(self.piece, 1024))
-        with no_grad(), modes(self.modules, training=False):
+        with no_grad(), in_mode(self.model, training=False):
             parts = [as_tensor(self.model(Tensor(x[start : start + rows]))) for start in range(0, len(x), rows)]
         return wrap(np.concatenate([part._data for part in parts]))
 
@@ -163,13 +165,12 @@ def as_features(x: Array, model: Module) -> Array:
 
 
 @contextmanager
-def modes(modules: Sequence[Module], training: bool) -> Iterator[None]:
-    """Set each module's mode, and afterwards put back the one that it had."""
-    before = [module.training for module in modules]
+def in_mode(model: Module, training: bool) -> Iterator[None]:
+    """Set the model's mode, and afterwards give each module back the one that it had."""
+    before = [(module, module.training) for module in model.modules()]
     try:
-        for module in modules:
-            module.training = training
+        set_mode(model, training)
         yield
     finally:
-        for module, mode in zip(modules, before):
+        for module, mode in before:
             module.training = mode

@@ -7,10 +7,10 @@ import numpy as np
 
 from minigrad.arrays import Array
 from minigrad.autograd.tensor import Tensor, wrap
-from minigrad.compiler.allowed import is_ours
 from minigrad.compiler.compiled import Compiled, compile, has_fast_extra
 from minigrad.errors import CompileError, SettingError
 from minigrad.nn import BatchNorm1d, BatchNorm2d, Module, Sequential
+from minigrad.ops.op import is_ours
 from minigrad.optim import Optimizer
 
 Loss: TypeAlias = Callable[[Any, Any], Tensor]
@@ -24,6 +24,7 @@ class Step:
         self.model, self.loss, self.optimizer = model, loss, optimizer
         self.tensors = tensors = list({id(t): t for t in [*model._saved().values(), *optimizer.params]}.values())
         self.is_sum = getattr(loss, "reduction", None) == "sum"
+        self.is_classifier = hasattr(loss, "ignore_index")
         self.has_batch_norm = any(isinstance(module, BatchNorm1d | BatchNorm2d) for module in model.modules())
 
         def step(x: Array, y: Array) -> Array:
@@ -52,7 +53,7 @@ class Step:
     def add_up_in_pieces(self, rows: int) -> None:
         """For a full batch that does not fit in memory."""
         loss = self.loss
-        has_class_weights = hasattr(loss, "ignore_index") and getattr(loss, "weight", None) is not None
+        has_class_weights = self.is_classifier and getattr(loss, "weight", None) is not None
         if self.has_batch_norm or has_class_weights or not hasattr(loss, "reduction"):
             raise SettingError(
                 "A full batch of a memory-mapped array is added up in pieces, which batch norm, class weights "
