@@ -413,3 +413,24 @@ def test_a_failed_check_takes_back_what_a_callback_drew(compile):
         return mg.generator().random()
 
     assert draw_after_failing(compile(noisy)) == draw_after_failing(noisy)
+
+
+def test_eager_steps_in_between_cause_no_retrace():
+    step = trainer()[2]
+    compiled = mg.compile(step, backend="numpy")
+    for function in (compiled, compiled, step, step, compiled):
+        function(X, LABELS)
+    assert compiled.traces == 2
+
+
+def test_overlapping_slices_and_joins_match_eager(compile):
+    def f(x):
+        joined = np.concatenate([x[::-1, 1:], np.ones((6, 1)), x.T[:2].T], -1)
+        rows = np.stack([joined[1:] * joined[:-1], joined[:5], np.sin(joined[None, 1:][0])], 1)
+        return (rows**2).sum() * x[2, 3] + np.stack([x[0, 0], x[2, 3]]).prod() + x[:0].sum()
+
+    compiled = compile(mg.value_and_grad(f))
+    for x in (X, X[::-1] + 1):
+        for found, expected in zip(compiled(x), mg.value_and_grad(f)(x)):
+            assert_allclose(found, expected, rtol=1e-13)
+    assert compiled.eager_calls == 0

@@ -10,6 +10,7 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from heapq import heappop, heappush
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -195,7 +196,7 @@ def ancestry(roots: Iterable[Node], oldest: float = math.inf) -> list[Node]:
             if parent is not None and parent not in seen and parent.rank <= oldest:
                 seen.add(parent)
                 unvisited.append(parent)
-    return sorted(seen, key=lambda node: -node.rank)
+    return sorted(seen, key=attrgetter("rank"), reverse=True)
 
 
 def _leading_to(targets: Collection[Node], roots: Iterable[Node]) -> set[Node]:

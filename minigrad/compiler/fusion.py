@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from minigrad.arrays import Shape
 from minigrad.compiler.loops import Access, Loop, Statement
-from minigrad.compiler.lowering import Call, Lowering, Map, Reduce
+from minigrad.compiler.lowering import Assemble, Call, Lowering, Map, Reduce
 from minigrad.compiler.program import Variable
+
+Locator: TypeAlias = Callable[[Variable], Any]  # Says where a kernel finds a root.
 
 
 @dataclass(eq=False)
@@ -54,8 +57,10 @@ def fuse(lowering: Lowering, outputs: Collection[Variable]) -> list[Group]:
     return groups[::-1]
 
 
-def loops(group: Group, lowering: Lowering, pointer: Callable[[Variable], Any]) -> list[Loop]:
+def loops(group: Group, lowering: Lowering, pointer: Locator) -> list[Loop]:
     """A group as a loop nest, after one that sets a reduction's starting values."""
+    if type(group.steps[0]) is Assemble:
+        return _assembly(group.steps[0], lowering, pointer)
     shape = group.shape or ()
     statements: list[Statement] = []
     values: dict[Variable, int] = {}
@@ -65,12 +70,7 @@ def loops(group: Group, lowering: Lowering, pointer: Callable[[Variable], Any]) 
         statements.append(statement)
         return len(statements) - 1
 
-    def access(variable: Variable, reduced: Shape | None = None) -> Access:
-        model = lowering.model(variable)
-        if reduced is not None and model.ndim < len(shape):
-            model = np.expand_dims(model, reduced)
-        strides = tuple(stride // model.itemsize for stride in np.broadcast_to(model, shape).strides)
-        return Access(pointer(lowering.root(variable)), lowering.offset(variable), strides)
+    access = functools.partial(_access, lowering, pointer, shape)
 
     def value(operand: Any, dtype: Any) -> int:
         if type(operand) is not Variable:
@@ -82,8 +82,7 @@ def loops(group: Group, lowering: Lowering, pointer: Callable[[Variable], Any]) 
     for step in group.steps:
         out, dtype = step.out, step.out.dtype
         if type(step) is Reduce:
-            fill = Statement("store", dtype, (0,), Access(pointer(out), 0, (1,)))
-            before = [Loop((out.size,), (_constant(step.initial, dtype), fill))]
+            before = [_fill(out, step.initial, pointer)]
             emit(Statement("reduce", dtype, (value(step.operands[0], dtype),), access(out, step.axes), step.function))
             continue
         inputs = tuple(map(value, step.operands, step.dtypes))
@@ -91,6 +90,29 @@ def loops(group: Group, lowering: Lowering, pointer: Callable[[Variable], Any]) 
         if out in group.stored:
             emit(Statement("store", dtype, (values[out],), access(out)))
     return [*before, _in_memory_order(Loop(shape, tuple(statements)))]
+
+
+def _assembly(step: Assemble, lowering: Lowering, pointer: Locator) -> list[Loop]:
+    nests, dtype = [_fill(step.out, 0, pointer)] if step.added else [], step.out.dtype
+    for operand, part in zip(step.operands, step.parts):
+        source, target = (_access(lowering, pointer, part.shape, each) for each in (operand, part))
+        write = Statement("reduce" if step.added else "store", dtype, (0,), target, np.add)
+        nests.append(_in_memory_order(Loop(part.shape, (Statement("load", dtype, access=source), write))))
+    return nests
+
+
+def _access(lowering: Lowering, pointer: Locator, shape: Shape, variable: Variable, reduced: Shape = ()) -> Access:
+    """A variable as a loop nest over `shape` meets it."""
+    model = lowering.model(variable)
+    if reduced and model.ndim < len(shape):
+        model = np.expand_dims(model, reduced)
+    strides = tuple(stride // model.itemsize for stride in np.broadcast_to(model, shape).strides)
+    return Access(pointer(lowering.root(variable)), lowering.offset(variable), strides)
+
+
+def _fill(out: Variable, number: Any, pointer: Locator) -> Loop:
+    store = Statement("store", out.dtype, (0,), Access(pointer(out), 0, (1,)))
+    return Loop((out.size,), (_constant(number, out.dtype), store))
 
 
 def _constant(number: Any, dtype: Any) -> Statement:

@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import get_cython_function_address, intrinsic
 
-from minigrad.compiler.loops import INDEX, Loop, LoopWriter, numba_type
+from minigrad.compiler.loops import INDEX, Access, Loop, LoopWriter, numba_type
 
 
 class Pointer(NamedTuple):
@@ -120,14 +120,17 @@ class _Writer:
 
     def loop(self, loop: Loop) -> None:
         """Each nest is a function whose arrays are known not to overlap, so it vectorises with no checks."""
-        pointers = list(dict.fromkeys(access.array for access in loop.accesses))
-        addresses = [self.address(pointer) for pointer in pointers]
-        pattern = loop.with_accesses([access._replace(array=pointers.index(access.array)) for access in loop.accesses])
+        starts: dict[Pointer, int] = {}  # Passing these in lets nests that differ only by them share a function.
+        for access in loop.accesses:
+            starts.setdefault(access.array, access.offset)
+        pointers, addresses = list(starts), [self.address(*start) for start in starts.items()]
+        relative = [Access(pointers.index(a.array), a.offset - starts[a.array], a.strides) for a in loop.accesses]
+        pattern = loop.with_accesses(relative)
         if pattern not in self.functions:
             kind = ir.FunctionType(ir.VoidType(), [address.type for address in addresses])
             self.functions[pattern] = function = ir.Function(self.builder.module, kind, f"loop{len(self.functions)}")
             function.linkage = "internal"
-            function.attributes.add("noinline" if loop.sizes and len(loop.statements) > 2 else "alwaysinline")
+            function.attributes.add("noinline" if loop.sizes else "alwaysinline")
             for argument in function.args:
                 argument.add_attribute("noalias")
             LoopWriter(self.context, function).write(pattern)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,6 +15,8 @@ from minigrad.arrays import FLOATS, Array, Shape
 from minigrad.compiler import loops, program
 from minigrad.compiler.program import Instruction, Variable, check, leaves
 from minigrad.ops.elementwise import keep
+from minigrad.ops.index import Index, is_basic, scatter_add
+from minigrad.ops.shape import along
 
 # Past this many multiplications BLAS may start threads, and those should be NumPy's rather than SciPy's.
 _SMALL_PRODUCT = 1 << 18
@@ -40,6 +44,16 @@ class Reduce:
 
 
 @dataclass(eq=False)
+class Assemble:
+    """Each operand goes to a part of the result. Those that are `added` start from zeros, and may overlap."""
+
+    out: Variable
+    operands: list[Any]
+    parts: list[Variable]  # Views of the result.
+    added: bool
+
+
+@dataclass(eq=False)
 class Product:
     out: Variable
     operands: list[Any]
@@ -63,12 +77,12 @@ class Alias:
     """A view. Kernels read it straight from its root's memory, with other strides."""
 
     root: Variable
-    instruction: Instruction
+    instruction: Any  # What makes it in Python.
 
 
 class Lowering:
     def __init__(self, instructions: list[Instruction]) -> None:
-        self.steps: list[Map | Reduce | Product | Check | Call] = []
+        self.steps: list[Map | Reduce | Assemble | Product | Check | Call] = []
         self.aliases: dict[Variable, Alias] = {}
         self.constants: dict[Variable, Array] = {}
         self._models: dict[Variable, Array] = {}
@@ -128,6 +142,20 @@ class Lowering:
         if function is keep.forward or (function is np.where and len(args) == 3):
             operands = args if function is np.where else (args[1], args[0], 0)
             return self._map(out, np.where, operands, [_BOOL, out.dtype, out.dtype])
+        if function is scatter_add.forward:
+            return self._assemble(out, args, instruction.options["indices"], added=True)
+        if (
+            function in (np.concatenate, np.stack)
+            and len(args) == 2
+            and type(args[1]) is int
+            and not instruction.options
+        ):
+            pieces, axis = args
+            if type(pieces) in (list, tuple) and all(hasattr(piece, "shape") for piece in pieces):
+                places = range(len(pieces)) if function is np.stack else _end_to_end([p.shape[axis] for p in pieces])
+                return self._assemble(
+                    out, pieces, [along(axis, len(out.shape), place) for place in places], added=False
+                )
         if function is np.clip and len(args) == 3 and not instruction.options:
             return self._clip(out, *args)
         ufunc = instruction.ufunc
@@ -148,6 +176,14 @@ class Lowering:
             else:
                 operands.append(np.asarray(arg).flat[0].astype(dtype))
         self.steps.append(Map(out, function, operands, dtypes))
+        return True
+
+    def _assemble(self, out: Variable, pieces: Sequence[Any], indices: Sequence[Index], added: bool) -> bool:
+        if not all(map(is_basic, indices)) or leaves(indices, Variable) or any(p.dtype != out.dtype for p in pieces):
+            return False
+        parts = [self._like(self.model(out)[_as_view(index)]) for index in indices]
+        self.aliases.update({part: Alias(out, None) for part in parts})
+        self.steps.append(Assemble(out, list(map(self._variable, pieces)), parts, added))
         return True
 
     def _clip(self, out: Variable, x: Any, low: Any, high: Any) -> bool:
@@ -172,7 +208,7 @@ class Lowering:
             index = rest[0] if type(rest[0]) is tuple else (rest[0],)
             if not all(part is None or part is ... or type(part) in (int, slice) for part in index):
                 return False
-            rest = [index if ... in index else (*index, ...)]  # A 0-d view, not a scalar.
+            rest = [_as_view(index)]
         view = function(self.model(source), *rest, **instruction.options)
         if not np.may_share_memory(view, self.model(source)):
             source = self.copy(source)
@@ -222,6 +258,15 @@ class Lowering:
         if variable not in self._copies:
             self._copies[variable] = self.copy(variable)
         return self._copies[variable]
+
+
+def _as_view(index: Index) -> Index:
+    """An index that gives a 0-d view where it would give a scalar."""
+    return index if ... in index else (*index, ...)
+
+
+def _end_to_end(lengths: list[int]) -> list[slice]:
+    return [slice(end - length, end) for length, end in zip(lengths, itertools.accumulate(lengths))]
 
 
 def _is_native(x: Any) -> bool:

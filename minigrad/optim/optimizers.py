@@ -13,7 +13,7 @@ from minigrad.errors import SettingError
 from minigrad.optim import updates
 from minigrad.optim.joined import Joined
 from minigrad.optim.optimizer import Optimizer
-from minigrad.optim.updates import Job, State
+from minigrad.optim.updates import Job, State, Update
 
 
 class _BuiltIn(Optimizer):
@@ -21,8 +21,12 @@ class _BuiltIn(Optimizer):
 
     _joined: Joined | None = None
 
+    def __init__(self, params: Iterable[Tensor], update: Update, **options: Any) -> None:
+        super().__init__(params, update, **options)
+        self._joined = None  # From the start, as a compiled step retraces when an attribute appears.
+
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_joined"}
+        return vars(self) | {"_joined": None}
 
     def _updated(self, jobs: list[Job]) -> list[tuple[Array, State]]:
         joined, options = self._joined, self.settings
