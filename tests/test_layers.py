@@ -148,6 +148,17 @@ def test_clipping_does_not_overflow():
     assert_allclose(w.grad.numpy(), f32([0.6e-7, 0.8e-7]), rtol=2e-7, strict=True)
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, mg.compile], ids=["eager", "compiled"])
+@pytest.mark.parametrize(("order", "norm"), [(2, 13), (1, 19), (np.inf, 12)])
+def test_clipping_at_every_scale(wrap, order, norm):
+    a, b = nn.Parameter(f32([[0, 0]])), nn.Parameter(f32(0))
+    clip = wrap(lambda: nn.utils.clip_grad_norm_([a, b], 2, order))
+    for scale in (1, 1e-3, 0, 1e-30, 1e30, 1):
+        a.grad, b.grad = [[3 * scale, -4 * scale]], 12 * scale
+        assert_allclose(clip().item(), norm * scale, rtol=2e-7)
+        assert_allclose(b.grad.numpy(), f32(12 * min(scale, 2 / norm)), rtol=1e-6, strict=True)
+
+
 def test_batch_norm_refuses_one_sample_in_training_and_changes_nothing():
     layer = nn.BatchNorm1d(2)
     with pytest.raises(ShapeError, match="more than one value"):

@@ -111,7 +111,7 @@ class Module:
         outer = _setting_modes.get() | {id(self)}  # A module may refer back to one that holds it.
         token = _setting_modes.set(outer)
         try:
-            for child in self.children():
+            for _, child in _children(self):
                 if id(child) not in outer:
                     set_mode(child, mode)
         finally:
@@ -204,7 +204,7 @@ def set_mode(module: Module, training: bool) -> None:
     """`module.train(training)`, unless its class has taken that name for something else, such as a training loop."""
     train = type(module).train
     if train is not Module.train:
-        parameters = list(inspect.signature(train).parameters.values())[1:]
+        parameters = list(inspect.signature(train).parameters.values())[1:] if callable(train) else []
         if not parameters or not (parameters[0].name == "mode" or parameters[0].default is True):
             train = Module.train
     train(module, training)

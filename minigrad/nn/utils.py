@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from minigrad import settings
+from minigrad.arrays import Array
 from minigrad.autograd.tensor import Tensor, wrap
 from minigrad.errors import NonFiniteError
 from minigrad.ops.op import holds
@@ -18,16 +19,24 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float, norm
     tensors = [parameters] if isinstance(parameters, Tensor) else parameters
     nodes = list(dict.fromkeys(t._node for t in tensors if t._node is not None and t._node.grad is not None))
 
-    sizes = abs(np.concatenate([np.float32(0), *[node.grad for node in nodes]], None))
+    grads = [node.grad.reshape(-1) for node in nodes]
+    with np.errstate(over="ignore"):
+        squares = sum([grad @ grad for grad in grads], np.float64(0))
+    is_ordinary = order == 2 and max_norm > 1e-15 and holds((squares > 1e-20) & (squares < 1e30))
+    norm = np.sqrt(squares) if is_ordinary else _careful_norm(grads, order)
+    factor = np.minimum(max_norm / (norm + 1e-6), 1.0)
+    for node in nodes:
+        dtype = node.grad.dtype  # In float32, an extreme factor would underflow.
+        node.grad = (node.grad * (factor.astype(dtype) if is_ordinary else factor)).astype(dtype, copy=False)
+    return wrap(norm)
+
+
+def _careful_norm(grads: list[Array], order: float) -> Array:
+    """In float64 and relative to the largest element, so that the powers neither overflow nor underflow."""
+    sizes = abs(np.concatenate([np.zeros(1), *grads]))
     largest = np.maximum.reduce(sizes, None)
     if not holds(np.isfinite(largest)):
         raise NonFiniteError("A gradient is NaN or infinite, so it cannot be clipped. Try a lower learning rate.")
-    norm = largest.astype(np.float64)
-    if order < math.inf:
-        sizes /= largest + (largest == 0)  # So that the powers cannot overflow.
-        sizes **= order
-        norm = norm * np.add.reduce(sizes, None).astype(np.float64) ** (1 / order)
-    factor = np.minimum(max_norm / (norm + 1e-6), 1.0)
-    for node in nodes:
-        node.grad = (node.grad * factor).astype(node.grad.dtype)  # In float32 the factor could underflow.
-    return wrap(norm)
+    if order == math.inf:
+        return largest
+    return largest * np.add.reduce((sizes / (largest + (largest == 0))) ** order, None) ** (1 / order)

@@ -78,7 +78,7 @@ def fit(
     latest = safest = run.snapshot()
     lowest = math.inf
     try:
-        with in_mode(model, training=True), grad_mode(True):
+        with in_mode(run.modules, training=True), grad_mode(True):
             while not finished:
                 run.train_epoch()
                 if history.loss[-1] < lowest:
@@ -89,7 +89,7 @@ def fit(
                 latest = run.snapshot()
                 display.update(history)
                 if callback is not None:
-                    with in_mode(model, training=True):  # In case it calls model.eval().
+                    with in_mode(run.modules, training=True):  # In case it calls model.eval().
                         stop = callback(history)
                     finished |= stop is True or stop is np.True_
                 finished |= len(history) == epochs

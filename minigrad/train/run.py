@@ -105,7 +105,7 @@ class Run:
 
     def predict(self, x: Array) -> Tensor:
         rows = max(self.batch_size or 1, min(self.piece, 1024))
-        with no_grad(), in_mode(self.model, training=False):
+        with no_grad(), in_mode(self.modules, training=False):
             parts = [as_tensor(self.model(Tensor(x[start : start + rows]))) for start in range(0, len(x), rows)]
         return wrap(np.concatenate([part._data for part in parts]))
 
@@ -165,12 +165,16 @@ def as_features(x: Array, model: Module) -> Array:
 
 
 @contextmanager
-def in_mode(model: Module, training: bool) -> Iterator[None]:
-    """Set the model's mode, and afterwards give each module back the one that it had."""
-    before = [(module, module.training) for module in model.modules()]
+def in_mode(modules: Sequence[Module], training: bool) -> Iterator[None]:
+    """Set the mode of a model, given as `model.modules()`, and afterwards give each module back its own."""
+    before = [module.training for module in modules]
     try:
-        set_mode(model, training)
+        if any(type(module).train is not Module.train for module in modules):
+            set_mode(modules[0], training)
+        else:  # The same, without walking the model on every epoch.
+            for module in modules:
+                module.training = training
         yield
     finally:
-        for module, mode in before:
+        for module, mode in zip(modules, before):
             module.training = mode
