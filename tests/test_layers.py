@@ -255,6 +255,17 @@ def test_the_labels_of_a_large_batch_are_picked_and_checked():
             F.nll_loss(scores, labels)
 
 
+@pytest.mark.parametrize("make", [optim.Adam, partial(optim.SGD, momentum=0.9), partial(optim.RMSprop, momentum=0.5)])
+def test_a_step_keeps_the_dtype_that_the_model_was_converted_to(make):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
+    optimizer = make(model.parameters())
+    for dtype in (f32, f32, np.float64, np.float64, f32, f32, f32):
+        model.astype(dtype).zero_grad()
+        model([1, 2]).backward()
+        optimizer.step()
+        assert {param.dtype for param in model.parameters()} == {np.dtype(dtype)}
+
+
 def test_an_update_that_writes_in_place_is_stopped_before_anything_changes():
     def update(param, grad, state, *, lr):
         if param.size == 2:

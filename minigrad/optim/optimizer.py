@@ -10,6 +10,7 @@ from minigrad.arrays import FLOATS, Array, Shape, read_only, to_array
 from minigrad.autograd.graph import Leaf
 from minigrad.autograd.tensor import Tensor
 from minigrad.errors import DataError, DTypeError, GraphError, SettingError, ShapeError, StateError, UnsupportedError
+from minigrad.ops.elementwise import cast
 from minigrad.ops.op import Operand, run_whole
 from minigrad.optim.updates import Job, State, Update
 
@@ -86,8 +87,7 @@ class Optimizer:
             )
 
         for (position, param, leaf), (new, state) in zip(stepped, self._updated(jobs)):
-            param._data = new if new.dtype is param._data.dtype else new.astype(param._data.dtype)
-            self.state[position], leaf.applied = state, True
+            param._data, self.state[position], leaf.applied = new, state, True
         vars(self)["steps"] = steps = self.steps + 1
         if type(steps) is int and not steps % STEPS_BETWEEN_FLUSHES:  # A compiled step flushes after its program.
             self._flush()
@@ -122,9 +122,8 @@ class Optimizer:
         }
         problems = [f"{what}: {found}, but here {own}" for what, (found, own) in comparisons.items() if found != own]
         for position, (shape, state) in enumerate(zip(shapes, saved["state"])):
-            problems += [
-                f"misshapen: {name} of parameter {position} is not {shape}" for name in self._misfits(state, shape)
-            ]
+            for name in self._misfits(state, shape):
+                problems.append(f"misshapen: {name} of parameter {position} is not {shape}")
         if problems:
             raise StateError("\n  ".join([f"This state does not fit {type(self).__name__}:", *problems]))
         values = {name: self._checked(name, _copied(value)) for name, value in saved["settings"].items()}
@@ -179,7 +178,7 @@ def _guarded(update: Update, param: Array, grad: Array, state: State, options: d
     new: Any = result[0]
     if not isinstance(new, np.ndarray | np.generic | Operand) or getattr(new, "shape", None) != param.shape:
         raise ShapeError(f"The update must return an array of shape {param.shape}, not {new!r:.60}.")
-    return result
+    return cast(new, param.dtype), result[1]
 
 
 def _flushed(value: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from minigrad.arrays import Array
+from minigrad.ops.elementwise import cast
 
 State: TypeAlias = dict[str, Any]
 Job: TypeAlias = tuple[Array, Array, State]  # A parameter, its gradient and its state.
@@ -19,7 +20,7 @@ def _stepped(param: Array, rate: float, direction: Array) -> Array:
     """param - rate * direction."""
     new = direction * -rate
     new += param
-    return new
+    return cast(new, param.dtype)  # State from before `model.astype` may have another.
 
 
 def _running_mean(mean: Array, decay: float, grad: Array, squared: bool = False) -> Array:
