@@ -278,6 +278,17 @@ def test_a_sweep_over_worker_processes_equals_one_in_this_process():
     )
 
 
+@pytest.mark.parametrize("epochs", [60, 300])
+def test_a_compiled_run_with_a_short_last_batch_ends_as_an_eager_one(epochs):
+    def trained(compile):
+        mg.manual_seed(0)
+        model = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1)).astype(float)
+        optimizer = optim.Adam(model.parameters())
+        return fit(model=model, optimizer=optimizer, epochs=epochs, batch_size=5, compile=compile)[1].loss
+
+    assert_allclose(trained(None), trained(False), rtol=1e-9)
+
+
 def test_a_metric_must_return_one_number():
     with pytest.raises(ShapeError, match=r"'errors' must return one number, but returned shape \(22,\)"):
         fit(metrics={"errors": lambda prediction, target: abs(prediction - target)})

@@ -66,7 +66,7 @@ class Run:
         if is_mapped and self.batch_size is None and examples > self.piece:
             self.step.add_up_in_pieces(self.piece)
         else:
-            self.step.compile(epochs * math.ceil(examples / (self.batch_size or examples)), compile)
+            self.step.compile(epochs, math.ceil(examples / (self.batch_size or examples)), compile)
 
     def _batches(self) -> Iterator[tuple[Array, ...]]:
         x, y = self.training

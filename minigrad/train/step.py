@@ -37,11 +37,11 @@ class Step:
 
         self._eager: Callable[[Array, Array], Array] = step
         self._compiled: Compiled | None = None
-        self._must_compile = False
+        self._must_compile = self._compiles_last_batch = False
 
-    def compile(self, steps: int, wanted: bool | None) -> None:
+    def compile(self, epochs: int, batches: int, wanted: bool | None) -> None:
         """Decides from the size of the run alone, so that a resumed run does the same arithmetic."""
-        modules = list(self.model.modules())
+        modules, steps = list(self.model.modules()), epochs * batches
         parts = [*modules, self.loss, self.optimizer, self.optimizer.update]
         parts += [layer for module in modules if isinstance(module, Sequential) for layer in module]
         if wanted or (wanted is None and all(map(is_ours, parts)) and steps >= STEPS_FOR_REPLAY):
@@ -49,6 +49,7 @@ class Step:
             is_repaid = steps * (1 + sum(tensor.size for tensor in self.tensors) / 30_000) >= STEPS_FOR_KERNELS
             self._compiled = compile(self._eager, backend="numba" if is_repaid and has_fast_extra() else "numpy")
             self._must_compile = bool(wanted)
+            self._compiles_last_batch = epochs >= STEPS_FOR_REPLAY  # A short one needs a program of its own.
 
     def add_up_in_pieces(self, rows: int) -> None:
         """For a full batch that does not fit in memory."""
@@ -83,7 +84,12 @@ class Step:
         later = self._compiled._call_unguarded if self._compiled else self._eager
         # The very first step creates the optimizer's state, so a program for it would run only once.
         step = self._eager if is_first else self._compiled or self._eager
+        usual_size = 0
         for x, y in batches:
+            usual_size = usual_size or len(x)
+            if len(x) != usual_size and not self._compiles_last_batch:
+                yield float(self._eager(x, y)), len(x)
+                continue
             try:
                 value = step(x, y)
             except CompileError:
