@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +15,7 @@ from minigrad.compiler import loops, program
 from minigrad.compiler.program import Instruction, Variable, check, leaves
 from minigrad.ops.elementwise import keep
 from minigrad.ops.index import Index, is_basic, scatter_add
-from minigrad.ops.shape import along
+from minigrad.ops.shape import along, end_to_end
 
 # Past this many multiplications BLAS may start threads, and those should be NumPy's rather than SciPy's.
 _SMALL_PRODUCT = 1 << 18
@@ -144,18 +143,8 @@ class Lowering:
             return self._map(out, np.where, operands, [_BOOL, out.dtype, out.dtype])
         if function is scatter_add.forward:
             return self._assemble(out, args, instruction.options["indices"], added=True)
-        if (
-            function in (np.concatenate, np.stack)
-            and len(args) == 2
-            and type(args[1]) is int
-            and not instruction.options
-        ):
-            pieces, axis = args
-            if type(pieces) in (list, tuple) and all(hasattr(piece, "shape") for piece in pieces):
-                places = range(len(pieces)) if function is np.stack else _end_to_end([p.shape[axis] for p in pieces])
-                return self._assemble(
-                    out, pieces, [along(axis, len(out.shape), place) for place in places], added=False
-                )
+        if function in (np.concatenate, np.stack) and len(args) == 2 and not instruction.options:
+            return self._join(out, function, *args)
         if function is np.clip and len(args) == 3 and not instruction.options:
             return self._clip(out, *args)
         ufunc = instruction.ufunc
@@ -177,6 +166,12 @@ class Lowering:
                 operands.append(np.asarray(arg).flat[0].astype(dtype))
         self.steps.append(Map(out, function, operands, dtypes))
         return True
+
+    def _join(self, out: Variable, function: Any, pieces: Any, axis: Any) -> bool:
+        if type(axis) is not int or type(pieces) not in (list, tuple) or not all(hasattr(p, "shape") for p in pieces):
+            return False
+        places = range(len(pieces)) if function is np.stack else end_to_end([p.shape[axis] for p in pieces])
+        return self._assemble(out, pieces, [along(axis, len(out.shape), place) for place in places], added=False)
 
     def _assemble(self, out: Variable, pieces: Sequence[Any], indices: Sequence[Index], added: bool) -> bool:
         if not all(map(is_basic, indices)) or leaves(indices, Variable) or any(p.dtype != out.dtype for p in pieces):
@@ -206,7 +201,7 @@ class Lowering:
             return False
         if function is operator.getitem:
             index = rest[0] if type(rest[0]) is tuple else (rest[0],)
-            if not all(part is None or part is ... or type(part) in (int, slice) for part in index):
+            if not is_basic(index):
                 return False
             rest = [_as_view(index)]
         view = function(self.model(source), *rest, **instruction.options)
@@ -263,10 +258,6 @@ class Lowering:
 def _as_view(index: Index) -> Index:
     """An index that gives a 0-d view where it would give a scalar."""
     return index if ... in index else (*index, ...)
-
-
-def _end_to_end(lengths: list[int]) -> list[slice]:
-    return [slice(end - length, end) for length, end in zip(lengths, itertools.accumulate(lengths))]
 
 
 def _is_native(x: Any) -> bool:

@@ -9,6 +9,7 @@ from minigrad import settings
 from minigrad.arrays import Array
 from minigrad.autograd.tensor import Tensor, wrap
 from minigrad.errors import NonFiniteError
+from minigrad.ops.elementwise import one_for_zero
 from minigrad.ops.op import holds
 
 
@@ -20,15 +21,20 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float, norm
     nodes = list(dict.fromkeys(t._node for t in tensors if t._node is not None and t._node.grad is not None))
 
     grads = [node.grad.reshape(-1) for node in nodes]
-    with np.errstate(over="ignore"):
-        squares = sum([grad @ grad for grad in grads], np.float64(0))
-    is_ordinary = order == 2 and max_norm > 1e-15 and holds((squares > 1e-20) & (squares < 1e30))
-    norm = np.sqrt(squares) if is_ordinary else _careful_norm(grads, order)
+    quick_norm = _quick_norm(grads) if order == 2 and max_norm > 1e-15 else None
+    norm = _careful_norm(grads, order) if quick_norm is None else quick_norm
     factor = np.minimum(max_norm / (norm + 1e-6), 1.0)
     for node in nodes:
         dtype = node.grad.dtype  # In float32, an extreme factor would underflow.
-        node.grad = (node.grad * (factor.astype(dtype) if is_ordinary else factor)).astype(dtype, copy=False)
+        node.grad = (node.grad * (factor if quick_norm is None else factor.astype(dtype))).astype(dtype, copy=False)
     return wrap(norm)
+
+
+def _quick_norm(grads: list[Array]) -> Array | None:
+    """The 2-norm, or None where the squares may have overflowed or underflowed."""
+    with np.errstate(over="ignore"):
+        squares = sum([grad @ grad for grad in grads], np.float64(0))
+    return np.sqrt(squares) if holds((squares > 1e-20) & (squares < 1e30)) else None
 
 
 def _careful_norm(grads: list[Array], order: float) -> Array:
@@ -39,4 +45,4 @@ def _careful_norm(grads: list[Array], order: float) -> Array:
         raise NonFiniteError("A gradient is NaN or infinite, so it cannot be clipped. Try a lower learning rate.")
     if order == math.inf:
         return largest
-    return largest * np.add.reduce((sizes / (largest + (largest == 0))) ** order, None) ** (1 / order)
+    return largest * np.add.reduce((sizes / one_for_zero(largest)) ** order, None) ** (1 / order)

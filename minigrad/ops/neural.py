@@ -6,6 +6,7 @@ from minigrad.arrays import Array, Shape
 from minigrad.ops import quick
 from minigrad.ops.elementwise import keep, one_for_zero, sigmoid
 from minigrad.ops.op import op, plain
+from minigrad.ops.reduce import across
 
 
 def average(x: Array, axes: Shape) -> Array:
@@ -41,20 +42,15 @@ def _standardize_rule(
 standardize.defvjp(_standardize_rule, None, None)
 
 
-def _across(values: Array, x: Array, axes: Shape) -> Array:
-    """Values for each place outside `axes`, shaped to broadcast against `x`."""
-    return values.reshape([1 if axis in axes else n for axis, n in enumerate(x.shape)])
-
-
 @op
 def affine(x: Array, weight: Array, bias: Array, *, axes: Shape) -> Array:
     """x * weight + bias, where those are the same all along `axes`. Either may be None."""
-    out = x if weight is None else x * _across(weight, x, axes)
-    return out if bias is None else out + _across(bias, x, axes)
+    out = x if weight is None else x * across(weight, x, axes)
+    return out if bias is None else out + across(bias, x, axes)
 
 
 affine.defvjp(
-    lambda g, out, x, weight, bias, *, axes: g if weight is None else g * _across(weight, x, axes),
+    lambda g, out, x, weight, bias, *, axes: g if weight is None else g * across(weight, x, axes),
     lambda g, out, x, weight, bias, *, axes: quick.total(g * x, axes),
     lambda g, out, x, weight, bias, *, axes: quick.total(g, axes),
 )

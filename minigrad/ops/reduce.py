@@ -36,12 +36,16 @@ def _count(x: Array, axis: Axis) -> int:
     return x.size if axis is None else math.prod([x.shape[i] for i in axes_of(x, axis)])
 
 
+def across(values: Array, x: Array, axes: Shape) -> Array:
+    """Values for each place outside `axes`, shaped to broadcast against `x`."""
+    return values.reshape([1 if axis in axes else n for axis, n in enumerate(x.shape)])
+
+
 def restored(reduced: Array, x: Array, axis: Axis, keepdims: bool) -> Array:
     """Put the reduced axes back with length 1, so that the result broadcasts against `x`."""
     if keepdims or axis is None:
         return reduced
-    axes = axes_of(x, axis)
-    return reduced.reshape([1 if i in axes else n for i, n in enumerate(x.shape)])
+    return across(reduced, x, axes_of(x, axis))
 
 
 @op

@@ -1,5 +1,6 @@
 """Ops that give an array's elements another shape or order."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -57,6 +58,11 @@ copy.defvjp(lambda g, out, x: g)
 def along(axis: int, ndim: int, index: Any) -> tuple[Any, ...]:
     """The index that applies `index` to one axis."""
     return (slice(None),) * normalize_axis_index(axis, ndim) + (index,)
+
+
+def end_to_end(lengths: Sequence[int]) -> list[slice]:
+    """Where pieces of these lengths lie when each follows the last."""
+    return [slice(end - length, end) for length, end in zip(lengths, itertools.accumulate(lengths))]
 
 
 def as_shape(shape: Any) -> Shape:

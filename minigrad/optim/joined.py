@@ -1,12 +1,12 @@
 """Stepping all of a small model's parameters in one call, since on small arrays NumPy's time goes into starting."""
 
-import itertools
 import operator
 from typing import Any
 
 import numpy as np
 
 from minigrad.arrays import Array
+from minigrad.ops.shape import end_to_end
 from minigrad.optim.updates import Job, State, Update
 
 _MOST_ELEMENTS = 30_000
@@ -17,8 +17,7 @@ class Joined:
 
     def __init__(self, jobs: list[Job]) -> None:
         params, _, states = zip(*jobs)
-        ends = itertools.accumulate(param.size for param in params)
-        self.places = [(slice(end - param.size, end), param.shape) for param, end in zip(params, ends)]
+        self.places = list(zip(end_to_end([param.size for param in params]), [param.shape for param in params]))
         self.param = np.concatenate(params, None)
         self.state = {
             name: value if name == "step" else np.concatenate([state[name] for state in states], None)

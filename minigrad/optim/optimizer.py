@@ -96,7 +96,8 @@ class Optimizer:
         self.state[:] = [{name: _flushed(value) for name, value in each.items()} for each in self.state]
 
     def _updated(self, jobs: list[Job]) -> list[tuple[Array, State]]:
-        return [_guarded(self.update, *job, self.settings) for job in jobs]
+        options = self.settings
+        return [_guarded(self.update, *job, options) for job in jobs]
 
     def state_dict(self) -> dict[str, Any]:
         """Copies of the settings and of each parameter's state, ready for `mg.save`."""
