@@ -242,6 +242,21 @@ def test_a_planted_bug_in_a_module_is_caught(name, seed):
         report_of(exec, report.splitlines()[-1].strip(), names)
 
 
+class ReturnsNothingFromTrain(nn.Linear):
+    def train(self, mode=True):
+        super().train(mode)
+
+
+class HasItsOwnTrainingLoop(nn.Linear):
+    def train(self, x, y):
+        raise RuntimeError("The checker must not start training.")
+
+
+@pytest.mark.parametrize("layer", [ReturnsNothingFromTrain, HasItsOwnTrainingLoop])
+def test_a_correct_module_with_a_train_method_of_its_own_passes(layer):
+    check_module(layer(3, 2), (3,), examples=5)
+
+
 def test_a_module_with_dropout_and_batch_statistics_passes_and_is_left_untouched(seed):
     model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.ReLU(), nn.Dropout(0.3), nn.Linear(4, 2)).eval()
     before, stream = model.state_dict(), mg.generator().bit_generator.state

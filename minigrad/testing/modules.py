@@ -11,13 +11,13 @@ from minigrad.autograd.graph import Leaf
 from minigrad.autograd.tensor import Tensor
 from minigrad.compiler import compile
 from minigrad.errors import CompileError, NonFiniteError
-from minigrad.nn.module import Module
+from minigrad.nn.module import Module, set_mode
 from minigrad.randomness import drawing_from
 from minigrad.testing.calls import flattened, is_float, joined
 
 
 def whole_module_fault(module: Module, arguments: Sequence[Any], training: bool) -> str | None:
-    single = copy.deepcopy(module).astype(np.float32).train(training)
+    single = _copy(module, np.float32, training)
     inputs = [Tensor(x, dtype=np.float32) if is_float(x) else x for x in arguments]
     with drawing_from(np.random.default_rng(0)):
         outs = flattened(single(*inputs))
@@ -31,9 +31,15 @@ def whole_module_fault(module: Module, arguments: Sequence[Any], training: bool)
     return _compiled_fault(module, arguments, training)
 
 
+def _copy(module: Module, dtype: Any, training: bool) -> Module:
+    twin = copy.deepcopy(module).astype(dtype)
+    set_mode(twin, training)
+    return twin
+
+
 def _compiled_fault(module: Module, arguments: Sequence[Any], training: bool) -> str | None:
     def run(compiled: bool) -> list[Array]:
-        twin = copy.deepcopy(module).astype(np.float64).train(training)
+        twin = _copy(module, np.float64, training)
 
         def step(*inputs: Any) -> Any:
             twin.zero_grad()
