@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import math
 import random
 import time
 import tracemalloc
@@ -352,6 +353,22 @@ def test_large_products_and_long_sums_keep_their_digits(compile, dtype):
     f = lambda a, b: (np.tanh(a @ b / 250).T @ a, (Tensor(a) * a).sum(), np.exp(-b).max(0))
     for found, expected in zip(compile(f)(a, b), f(a, b)):
         assert_allclose(found, expected, rtol=20 * np.finfo(dtype).eps, strict=True)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_sums_over_millions_of_short_rows_keep_their_digits(compile, dtype):
+    x = (100 + np.random.default_rng(0).random((3_000_000, 3))).astype(dtype)
+    exact = math.fsum(x[:, :2].ravel().tolist()) / (2 * len(x))
+    mean = compile(lambda x: Tensor(x)[:, :2].mean())(x)
+    error_in_numpy = abs(x[:, :2].mean(dtype=float) - exact)
+    assert_allclose(mean.item(), exact, rtol=2 * np.finfo(dtype).eps, atol=error_in_numpy)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_long_sum_with_infinities_is_numpys(compile):
+    x = np.ones((4, 700))
+    x[1, 3], x[2, 600], x[3, [5, 699]] = np.inf, -np.inf, (np.inf, -np.inf)
+    np.testing.assert_array_equal(compile(lambda x: np.add.reduce(x, 1))(x), [700, np.inf, -np.inf, np.nan])
 
 
 def test_a_program_keeps_none_of_the_traced_values():

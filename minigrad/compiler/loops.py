@@ -7,6 +7,7 @@ take several times as long and would promote float32. Each ufunc's scalar form i
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -29,6 +30,9 @@ _FEW = 128
 
 # From this length on, a row is worth vectorising by itself. Shorter ones are unrolled, and vectorised across rows.
 _LONG_ROW = 16
+
+# How many terms a sum adds up in plain arithmetic.
+_BLOCK = 256
 
 INDEX = ir.IntType(64)
 
@@ -88,27 +92,34 @@ class LoopWriter:
         self.values: list[tuple[Any, Any]] = []  # Of each statement so far, with its dtype.
 
     def write(self, loop: Loop) -> None:
-        last = loop.statements[-1]
-        with self._nested(loop.sizes[:-1]):
-            if last.kind == "reduce" and last.dtype.kind == "f" and last.access and last.access.strides[-1:] == (0,):
-                self._reduce_row(loop)
+        last, outer = loop.statements[-1], len(loop.sizes)
+        if last.kind == "reduce" and last.dtype.kind == "f" and last.access:
+            while outer and not last.access.strides[outer - 1]:
+                outer -= 1
+        with self._nested(loop.sizes[:outer]):
+            if outer == len(loop.sizes):
+                self._statements(loop.statements)
+            elif last.function is np.add and math.prod(loop.sizes[outer:]) > _BLOCK:
+                self._value(last, [(self._long_sum(loop, loop.sizes[outer:]), last.dtype)])
             else:
-                with self._nested(loop.sizes[-1:]):
-                    self._statements(loop.statements)
+                self._value(last, [(self._reduced(loop, self._nested(loop.sizes[outer:])), last.dtype)])
         self.builder.ret_void()
 
     @contextlib.contextmanager
     def _nested(self, sizes: Shape) -> Iterator[None]:
-        if not sizes:
+        with contextlib.ExitStack() as loops:
+            for size in sizes:
+                loops.enter_context(self._axis(INDEX(0), INDEX(size), may_unroll=size < _LONG_ROW))
             yield
-            return
+
+    @contextlib.contextmanager
+    def _axis(self, start: Any, count: Any, may_unroll: bool) -> Iterator[None]:
         builder = self.builder
-        with cgutils.for_range(builder, INDEX(sizes[0])) as counter:
-            self.indices.append(counter.index)
-            with self._nested(sizes[1:]):
-                yield
+        with cgutils.for_range(builder, count) as counter:
+            self.indices.append(builder.add(start, counter.index))
+            yield
             end = builder.block
-        if sizes[0] >= _LONG_ROW:
+        if not may_unroll:
             hint = builder.module.add_metadata([ir.MetaDataString(builder.module, "llvm.loop.unroll.disable")])
             itself = builder.module.add_metadata([ir.MetaDataString(builder.module, str(len(builder.module.metadata)))])
             itself.operands = (itself, hint)  # LLVM knows a loop's hints by their pointing at themselves.
@@ -136,31 +147,40 @@ class LoopWriter:
                 values = [self._combined(statement.function, so_far, values[0], dtype)]
         return self.context.pack_value(self.builder, numba_type(dtype), values[0], self._element(statement.access))
 
-    def _reduce_row(self, loop: Loop) -> None:
-        """A reduction of floats along the innermost axis, in a register and in a form that vectorises."""
+    def _reduced(self, loop: Loop, axes: contextlib.AbstractContextManager[None]) -> Any:
+        """Combine floats over the innermost axes, in a register and in a form that vectorises."""
         *statements, last = loop.statements
-        builder, ufunc = self.builder, last.function
+        builder, ufunc, dtype, start = self.builder, last.function, last.dtype, last.function.identity
         is_ordering = ufunc in (np.maximum, np.minimum)
         if is_ordering:
             dtype = np.dtype(f"i{last.dtype.itemsize}")
             start, nan = (np.iinfo(dtype).min, np.iinfo(dtype).max)[:: 1 if ufunc is np.maximum else -1]
-        else:  # A long row runs in float64, to lose no digits.
-            dtype, start = np.dtype(float) if ufunc is np.add and loop.sizes[-1] > 2048 else last.dtype, ufunc.identity
         running = cgutils.alloca_once_value(builder, self.context.get_constant(numba_type(dtype), start))
-        with self._nested(loop.sizes[-1:]):
+        with axes:
             self._statements(statements)
-            value = self.values[last.inputs[0]][0]
+            term = value = self.values[last.inputs[0]][0]
             if is_ordering:
                 key = _order_key(builder, builder.bitcast(value, running.type.pointee))
                 term = builder.select(builder.fcmp_unordered("uno", value, value), key.type(nan), key)
-            else:
-                term = self._cast(value, last.dtype, dtype)
             builder.store(self._combined(ufunc, builder.load(running), term, dtype), running)
-        if is_ordering:
-            result = builder.bitcast(_order_key(builder, builder.load(running)), value.type)
-        else:
-            result = self._cast(builder.load(running), dtype, last.dtype)
-        self._value(last, [(result, last.dtype)])
+        result = builder.load(running)
+        return builder.bitcast(_order_key(builder, result), value.type) if is_ordering else result
+
+    def _long_sum(self, loop: Loop, sizes: Shape) -> Any:
+        """Add up short blocks, then add their totals without rounding, so that no digits depend on vector width."""
+        builder, dtype, length = self.builder, loop.statements[-1].dtype, sizes[-1]
+        total, lost = (cgutils.alloca_once_value(builder, ir.DoubleType()(0)) for _ in range(2))
+        with self._nested(sizes[:-1]), cgutils.for_range(builder, INDEX(-(-length // _BLOCK))) as block:
+            start = builder.mul(block.index, INDEX(_BLOCK))
+            left = builder.sub(INDEX(length), start)
+            count = builder.select(builder.icmp_signed("<", left, INDEX(_BLOCK)), left, INDEX(_BLOCK))
+            part = self._reduced(loop, self._axis(start, count, may_unroll=length < _LONG_ROW))
+            rounded, error = _two_sum(builder, builder.load(total), self._cast(part, dtype, float))
+            builder.store(rounded, total)
+            builder.store(builder.fadd(builder.load(lost), error), lost)
+        rounded, error = builder.load(total), builder.load(lost)
+        has_overflowed = builder.fcmp_unordered("uno", error, error)  # An infinite total makes the error NaN.
+        return self._cast(builder.select(has_overflowed, rounded, builder.fadd(rounded, error)), float, dtype)
 
     def _element(self, access: Any) -> Any:
         position = INDEX(access.offset)
@@ -185,6 +205,14 @@ class LoopWriter:
         if ufunc is np.add and dtype.kind == "f":  # Free to reorder, and nothing more: NaN checks must survive.
             return self.builder.fadd(a, b, flags=["reassoc"])
         return self._call(ufunc, [a, b], [dtype] * 3)
+
+
+def _two_sum(builder: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    """a + b as it rounds, and exactly what the rounding dropped."""
+    rounded = builder.fadd(a, b)
+    kept_of_b = builder.fsub(rounded, a)
+    kept_of_a = builder.fsub(rounded, kept_of_b)
+    return rounded, builder.fadd(builder.fsub(a, kept_of_a), builder.fsub(b, kept_of_b))
 
 
 def _order_key(builder: Any, bits: Any) -> Any:

@@ -19,6 +19,7 @@ from minigrad.ops.shape import along, end_to_end
 
 # Past this many multiplications BLAS may start threads, and those should be NumPy's rather than SciPy's.
 _SMALL_PRODUCT = 1 << 18
+LONG_SUM = 1024
 _BOOL = np.dtype(bool)
 _REDUCTIONS = (np.add, np.multiply, np.maximum, np.minimum)
 
@@ -226,10 +227,12 @@ class Lowering:
         low, high = (-np.inf, np.inf) if out.dtype in FLOATS else (np.iinfo(out.dtype).min, np.iinfo(out.dtype).max)
         identity = low if ufunc is np.maximum else high if ufunc is np.minimum else ufunc.identity
         axes = normalize_axis_tuple(range(len(x.shape)) if axis is None else axis, len(x.shape))
-        self.steps.append(
-            Reduce(out, ufunc, [x], axes, identity if options.get("initial") is None else options["initial"])
-        )
-        return True
+        initial = identity if options.get("initial") is None else options["initial"]
+        # A sum down columns runs in memory, one term at a time, so a long one needs the digits of float64.
+        is_wide = ufunc is np.add and out.dtype == np.float32 and out.size > 1 and x.size > out.size * LONG_SUM
+        total = self._like(self.model(out).astype(float)) if is_wide else out
+        self.steps.append(Reduce(total, ufunc, [x], axes, initial))
+        return not is_wide or self._map(out, None, [total], [out.dtype])
 
     def _product(self, out: Variable, a: Any, b: Any) -> bool:
         if not all(hasattr(x, "dtype") and x.dtype == out.dtype and len(x.shape) in (1, 2) for x in (a, b)):
