@@ -1,6 +1,7 @@
 """A neuron by the delta rule: the textbook's worked example, then real data."""
 
 import argparse
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import minigrad as mg
 import minigrad.nn.functional as F
 from minigrad import explain, nn, optim, oracles, plot
 
+sys.stdout.reconfigure(errors="backslashreplace")  # Some consoles and files cannot hold every letter.
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--epochs", type=int, default=1000)
 parser.add_argument("--lr", type=float, default=1.0, help="the textbook's η")

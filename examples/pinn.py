@@ -1,12 +1,14 @@
 """A physics-informed network: solve u″ = −u with u(0) = 0 and u′(0) = 1, whose answer is sin."""
 
 import argparse
+import sys
 
 import numpy as np
 
 import minigrad as mg
 from minigrad import nn, optim
 
+sys.stdout.reconfigure(errors="backslashreplace")  # Some consoles and files cannot hold every letter.
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--epochs", type=int, default=3000)
 parser.add_argument("--lr", type=float, default=0.01)

@@ -1,6 +1,7 @@
 """A small character-level transformer. It learns a text file of your choice, then writes more of it."""
 
 import argparse
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import minigrad as mg
 import minigrad.nn.functional as F
 from minigrad import nn, optim
 
+sys.stdout.reconfigure(errors="backslashreplace")  # Some consoles and files cannot hold every letter.
 CONTEXT, WIDTH, HEADS, BATCH = 32, 64, 4, 16
 
 

@@ -4,14 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from minigrad import autograd, errors, nn, optim
-from minigrad.autograd.mode import no_grad
-from minigrad.autograd.tensor import Tensor
-from minigrad.autograd.transforms import grad, hessian, jacobian, value_and_grad
+from minigrad.autograd import Tensor, no_grad
 from minigrad.ops.op import op
 from minigrad.ops.reduce import logsumexp
 from minigrad.randomness import generator, manual_seed
+from minigrad.transforms import grad, hessian, jacobian, value_and_grad
 
 if TYPE_CHECKING:
+    from minigrad import explain, oracles, plot, testing  # noqa: F401
     from minigrad.compiler import compile
     from minigrad.train.checkpoint import load, save
     from minigrad.train.data import batches
@@ -29,12 +29,16 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def _imported(name: str) -> Any:
     if name in ("explain", "oracles", "plot", "testing"):
         return importlib.import_module(f"minigrad.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'minigrad' has no attribute {name!r}")
     return getattr(importlib.import_module(f"minigrad.{_HOMES[name]}"), name)
+
+
+if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt name.
+    __getattr__ = _imported
 
 
 __all__ = [

@@ -1,7 +1,8 @@
 """Turning what users hold into NumPy arrays that nobody else can change."""
 
+from collections.abc import Callable
 from numbers import Number
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -11,9 +12,13 @@ from minigrad.errors import DataError, DTypeError, ShapeError
 Array: TypeAlias = Any
 Shape: TypeAlias = tuple[int, ...]
 Axis: TypeAlias = int | tuple[int, ...] | None
+Function: TypeAlias = Callable[..., Any]
+Settings: TypeAlias = dict[str, Any]
+F = TypeVar("F", bound=Function)
 
 FLOATS = frozenset([np.dtype(np.float32), np.dtype(np.float64)])
 _PLAIN = FLOATS | {np.dtype(np.int64), np.dtype(bool)}
+_NUMBERS = frozenset([float, int, bool, np.float32, np.float64])
 
 # glibc hands large freed blocks back to the system, and a training step then spends up to half its time
 # faulting them in again. Once it has seen a block this large freed, it keeps smaller ones for reuse.
@@ -21,13 +26,24 @@ np.empty(30 << 20, np.uint8)
 
 
 def to_array(data: Any, dtype: Any = None, name: str = "The data") -> Array:
-    """A new numeric ndarray from a list, scalar, array, Series or DataFrame."""
+    """A new numeric ndarray from a list, scalar, array, column or table."""
     if type(data) is np.ndarray and data.dtype in _PLAIN:
         return np.array(data, dtype)
-    array = _from_pandas(data, name) if hasattr(data, "iloc") else _from_nested(data, name)
+    if hasattr(data, "iloc"):
+        array = _from_pandas(data, name)
+    elif (columns := column_names(data)) is not None:
+        array = np.column_stack([_from_arrow(data[column], f"{name} (column {column!r})") for column in columns])
+    else:
+        array = _from_arrow(data, name) if hasattr(data, "null_count") else _from_nested(data, name)
     if array.dtype.kind == "c" and dtype is not None and np.dtype(dtype).kind != "c":
         raise DTypeError(f"{name} is complex. Pass its real and imaginary parts as separate numbers.")
     return array.astype(array.dtype.newbyteorder("=") if dtype is None else dtype, copy=False)
+
+
+def column_names(data: Any) -> list[Any] | None:
+    """The columns of a pandas, polars or Arrow table, and None for anything else."""
+    names = getattr(data, "column_names", None) or getattr(data, "columns", None)
+    return None if names is None else list(names)
 
 
 def broadcasts_to(shape: Shape, target: Shape) -> bool:
@@ -55,12 +71,24 @@ def _from_pandas(data: Any, name: str) -> Array:
     return _from_nested(data.to_numpy(), name)
 
 
+def _from_arrow(column: Any, name: str) -> Array:
+    """A polars or Arrow column. As in pandas, a missing value becomes NaN."""
+    array = np.asarray(column)
+    return _from_nested(np.where(np.equal(array, None), np.nan, array) if array.dtype.hasobject else array, name)  # type: ignore[call-overload]
+
+
+def _has_masked_entries(data: Any) -> bool:
+    if isinstance(data, list | tuple):
+        return not _NUMBERS.issuperset(map(type, data)) and any(map(_has_masked_entries, data))
+    return isinstance(data, np.ndarray) and hasattr(data, "mask") and bool(np.ma.is_masked(data))
+
+
 def _is_plain_number(dtype: Any) -> bool:
     return isinstance(dtype, np.dtype) and dtype.kind in "iuf"
 
 
 def _from_nested(data: Any, name: str) -> Array:
-    if hasattr(data, "mask") and np.ma.is_masked(data):
+    if _has_masked_entries(data):
         raise DataError(f"{name} has masked entries. Drop them, or fill them with .filled(value).")
     try:
         array = np.asarray(data) if isinstance(data, list | tuple) else np.array(np.asarray(data))

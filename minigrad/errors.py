@@ -35,6 +35,10 @@ class GraphError(MinigradError, RuntimeError):
     """The computation graph would be dropped, reused or given a wrong gradient."""
 
 
+class KinkError(GraphError):
+    """A second derivative was asked for at a corner, where the first one jumps."""
+
+
 class NonFiniteError(MinigradError, FloatingPointError):
     """A loss or a gradient is NaN or infinite."""
 

@@ -11,9 +11,8 @@ import numpy as np
 
 from minigrad import nn, oracles, settings
 from minigrad.arrays import Array, to_array
-from minigrad.autograd import grad
+from minigrad.autograd import Tensor, grad
 from minigrad.autograd.mode import grad_mode
-from minigrad.autograd.tensor import Tensor
 from minigrad.errors import DTypeError, ShapeError
 
 _ACTIVATIONS = {nn.Sigmoid: "sigmoid", nn.Tanh: "tanh", nn.ReLU: "relu", nn.LeakyReLU: "leaky_relu"}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -9,12 +10,20 @@ from contextvars import ContextVar
 import numpy as np
 
 _shared: np.random.Generator | None = None  # Made on first use, as numpy.random is slow to import.
+_seed: str | None = None
 _substitute: ContextVar[np.random.Generator | None] = ContextVar("generator", default=None)
 
 
 def manual_seed(seed: int) -> None:
     """Make everything random in minigrad repeatable from here on."""
+    global _seed
     generator().bit_generator.state = np.random.PCG64(seed).state
+    _seed = None if seed is None else str(seed)
+
+
+def last_seed() -> str | None:
+    """The value that `manual_seed` was last given, as text."""
+    return _seed
 
 
 def generator() -> np.random.Generator:
@@ -33,3 +42,13 @@ def drawing_from(source: np.random.Generator) -> Iterator[None]:
         yield
     finally:
         _substitute.reset(token)
+
+
+def _after_fork() -> None:
+    """A forked worker inherits the generator. Unless the user asked for repeatable numbers, it must draw its own."""
+    if _shared is not None and _seed is None:
+        _shared.bit_generator.state = np.random.PCG64().state
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

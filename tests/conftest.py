@@ -7,10 +7,10 @@ import minigrad as mg
 
 os.environ["MPLBACKEND"] = "Agg"
 
-# Seeded and quick by default. HYPOTHESIS_PROFILE=thorough explores afresh, and for much longer.
+# Seeded and quick by default. HYPOTHESIS_PROFILE=thorough explores afresh, with fifty times the examples.
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=30, derandomize=True, **_COMMON)
-settings.register_profile("thorough", max_examples=600, derandomize=False, **_COMMON)
+settings.register_profile("thorough", max_examples=1500, derandomize=False, **_COMMON)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 

@@ -4,8 +4,9 @@ import numpy as np
 from hypothesis import strategies as st
 
 import minigrad as mg
-from minigrad.ops.op import NUMPY_FUNCTIONS, Op
+from minigrad.ops.op import Op
 from minigrad.ops.queries import COMPARISONS
+from minigrad.ops.registry import NUMPY_FUNCTIONS
 from minigrad.testing import strategies as S
 
 

@@ -1,5 +1,7 @@
+import os
 import re
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -61,3 +63,11 @@ def test_digits(run):
 def test_transformer(run, tmp_path):
     (tmp_path / "text").write_text("the δ rule goes downhill. " * 9, encoding="utf-8")
     assert run("transformer.py", "text", "--steps", "80").count("the δ rule goes downhill.") > 5
+
+
+@pytest.mark.parametrize(
+    "arguments", [["neuron.py", "--epochs", "1"], ["neuron.py", "--help"], ["pinn.py", "--epochs", "1"]]
+)
+def test_greek_letters_do_not_crash_an_example_whose_output_cannot_show_them(arguments, tmp_path):
+    command, environment = [sys.executable, EXAMPLES / arguments[0], *arguments[1:]], {"PYTHONIOENCODING": "cp1252"}
+    subprocess.run(command, cwd=tmp_path, env=os.environ | environment, capture_output=True, check=True)

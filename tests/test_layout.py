@@ -8,7 +8,20 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "minigrad"
-ORDER = ["errors", "oracles", "arrays", "settings", "randomness", "ops", "autograd", "nn", "optim"]
+ORDER = [
+    "errors",
+    "oracles",
+    "tree",
+    "state",
+    "arrays",
+    "settings",
+    "randomness",
+    "ops",
+    "autograd",
+    "transforms",
+    "nn",
+    "optim",
+]
 ORDER += ["compiler", "train", "explain", "plot", "testing"]
 
 

@@ -1,5 +1,10 @@
-"""The engine: the graph, Tensor, and derivatives of functions."""
+"""The engine: the graph and Tensor. The names here are what a layer or an optimizer needs of it."""
 
+# Views are Tensors, and Tensors make views. Importing this file first lets each name the other.
+import minigrad.autograd.views  # noqa: F401
 from minigrad.autograd.gradients import grad
+from minigrad.autograd.leaves import apply_update, gradient_to_apply
+from minigrad.autograd.mode import is_grad_enabled, no_grad
+from minigrad.autograd.tensor import Tensor, as_tensor
 
-__all__ = ["grad"]
+__all__ = ["Tensor", "apply_update", "as_tensor", "grad", "gradient_to_apply", "is_grad_enabled", "no_grad"]

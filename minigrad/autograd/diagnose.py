@@ -2,26 +2,58 @@
 
 from __future__ import annotations
 
+import dis
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from minigrad.arrays import Array, Shape
-from minigrad.errors import BroadcastWarning, DTypeError, GraphError, NonFiniteError, RuleShapeError
+from minigrad.errors import BroadcastWarning, DTypeError, GraphError, NonFiniteError, RuleShapeError, ShapeError
 from minigrad.ops.op import Op
+from minigrad.ops.operand import plain
 
 if TYPE_CHECKING:
     from minigrad.autograd.graph import Node
 
+# Inside `fit`'s loss, a column that meets a vector is an error and not a warning.
+refuses_outer_broadcast: ContextVar[bool] = ContextVar("refuses_outer_broadcast", default=False)
+
+OUTDATED_READ = (
+    "This slice or transpose was taken from a parameter that has been updated since, so it holds old values. Take it "
+    "again where you use it: inside the loop, or inside forward. To compute with the old values, keep its .detach()."
+)
+OUTDATED_WRITE = (
+    "This Tensor was read from one that has changed since, so writing through it is ambiguous. "
+    "Assign to the original (t[i] = ...), or take a .copy() of the view."
+)
+DETACHED_WRITE = (
+    "This Tensor came from detach(), so writing to it would not change the original. "
+    "To change the original, write to t.data. For a separate Tensor, use t.detach().copy()."
+)
+DOUBTFUL_RESHAPE = (
+    "This Tensor is a reshape of one that is not in C order in memory, so a write to it would not reach the original. "
+    "To change the original, assign into it directly. For a separate Tensor, take a .copy() of the reshape."
+)
+ONE_ELEMENT = (
+    "This Tensor is a copy of what was read from another, so writing to it would not change the original. "
+    "Write t[i] = value, or t.data[i] = value for a parameter. For a separate Tensor, take a .copy()."
+)
+BROADCAST = "A broadcast Tensor repeats its elements, so it is read-only. Assign into a .copy()."
+UNRECORDED_VIEW = "This view was taken under no_grad(), so a write now would lose gradients. Take the view again here."
+
 
 def dropped_graph(action: str) -> GraphError:
     return GraphError(
-        f"{action} would cut this Tensor off from its graph. To print, plot or store it, use t.item(), t.numpy() or "
-        "t.detach(). To keep the gradient, write np.exp(t) for math.exp(t), np.stack([a, b]) for np.array([a, b]) "
-        "or a list, np.dot(frame, t) for frame @ t, and np.zeros_like(t) for an array to assign into."
+        f"{action} would cut this Tensor off from its graph.\n"
+        "To print, plot or store it, use t.item(), t.numpy() or t.detach().\n"
+        "If it came from mg.grad or its kin and is going to SciPy, make that call under `with mg.no_grad():`.\n"
+        "To keep the gradient, write np.exp(t) for math.exp(t), np.stack([a, b]) for np.array([a, b]) or a list, "
+        "np.dot(data, t) for data @ t or data.dot(t), masked.filled() for a masked array, "
+        "and np.zeros_like(t) for an array to assign into."
     )
 
 
@@ -44,17 +76,11 @@ def changed_leaf() -> GraphError:
     )
 
 
-def stale_view() -> GraphError:
+def freed_graph(op: Op) -> GraphError:
     return GraphError(
-        "This Tensor is a view of one that has changed since, so writing through it is ambiguous. "
-        "Assign to the original (t[i] = ...), or take a .copy() of the view."
-    )
-
-
-def spent_graph(op: Op) -> GraphError:
-    return GraphError(
-        f"An earlier backward pass freed this graph (at {op.name}). To go through it twice, pass "
-        "retain_graph=True the first time. To carry a value into the next step, use its .detach()."
+        f"An earlier backward pass freed this graph (at {op.name}). If the value should follow the parameters, compute "
+        "it again in each step. To carry it into the next step as it is, use its .detach(). To go through one "
+        "step's graph twice, pass retain_graph=True the first time."
     )
 
 
@@ -75,10 +101,6 @@ def in_forward(op: Op, values: Sequence[Array]) -> str:
     return f"This happened in {op.name}, on inputs of shape {', '.join(str(np.shape(v)) for v in values[:8])}."
 
 
-def not_an_array(op: Op, out: Any) -> DTypeError:
-    return DTypeError(f"An op returns one array, but {op.name} returned {type(out).__name__}.")
-
-
 def not_a_gradient(op: Op, position: int, g: Any) -> DTypeError:
     return DTypeError(f"The rule for input {position} of {op.name} must return a real array, not {g!r:.60}.")
 
@@ -92,57 +114,118 @@ def wrong_shape(op: Op, position: int, found: Shape, expected: Shape) -> RuleSha
     return error
 
 
-def leaked_nan() -> NonFiniteError:
+def warn_of_unkept_grad() -> None:
+    warnings.warn("Only leaves keep .grad. Call t.retain_grad() before backward().", stacklevel=3)
+
+
+def nan_gradient(backward_pass: Iterator[tuple[Node, Array]]) -> NonFiniteError:
+    """Go through the backward pass again, to see which rule gives the first NaN."""
+    name, left_values_out = _first_culprit(backward_pass, np.isnan)
+    cause = (
+        "Most likely it is from values that np.where or a mask left out: they are still differentiated"
+        if left_values_out
+        else "Most likely an infinite slope, as of sqrt or log at 0, met a zero"
+    )
     return NonFiniteError(
-        "A gradient is NaN, most likely from values that np.where or a mask left out: they are still "
-        "differentiated, and 0 * NaN is NaN. Make the input safe with an inner where:\n"
+        f"The gradient rule of {name} gave NaN, though the result is finite. {cause}, and 0 * inf and 0 * NaN are NaN. "
+        "Keep the op away from such values by adding a small constant, or with an inner where:\n"
         "    safe = np.where(x > 0, x, 1)\n"
-        "    np.where(x > 0, safe * np.log(safe), 0)"
+        "    np.where(x > 0, np.sqrt(safe), 0)"
     )
 
 
+def infinite_gradient(backward_pass: Iterator[tuple[Node, Array]]) -> str:
+    name = _first_culprit(backward_pass, np.isinf)[0]
+    return f"The gradient rule of {name} gave an infinite slope. Keep its input away from that point."
+
+
+def _first_culprit(backward_pass: Iterator[tuple[Node, Array]], is_bad: np.ufunc) -> tuple[str, bool]:
+    """The op that first sent a bad gradient on, and whether any op before it left values out."""
+    sender: dict[Node | None, Node] = {}
+    left_values_out, infinite_slope = False, None
+    with np.errstate(all="ignore"):
+        for node, g in backward_pass:
+            name = sender[node].op.name if node in sender else "the starting gradient"
+            if is_bad(plain(g)).any():
+                return name + (
+                    f", after an infinite slope in {infinite_slope}," if infinite_slope else ""
+                ), left_values_out
+            infinite_slope = infinite_slope or (name if np.isinf(plain(g)).any() else None)
+            left_values_out |= bool(node.parents) and node.op.selects
+            sender.update(dict.fromkeys(node.parents, node))
+    return "an op", left_values_out
+
+
 def non_finite_loss(root: Node, loss: Array) -> NonFiniteError:
-    """Follow the bad value back to where it began."""
-    node, origin = root, "It is itself an input."
-    while node.parents and not node.spent:
-        bad = [i for i, value in enumerate(node.inputs) if value is not None and not np.isfinite(value).all()]
-        if not bad:
-            origin = f"The first op to go non-finite was {node.op.name}, from finite inputs."
-            break
-        # An infinity may be a deliberate mask, so a NaN is the better suspect.
-        position = max(bad, key=lambda i: bool(np.isnan(node.inputs[i]).any()))
-        parent, value = node.parents[position], np.asarray(node.inputs[position])
-        if parent is None or not parent.parents:
-            at = tuple(np.argwhere(~np.isfinite(value))[0].tolist())
-            origin = (
-                f"It began in input {position} of {node.op.name}, {'a parameter' if parent else 'data'} "
-                f"of shape {value.shape} that holds {value[at]} at index {at}."
-            )
-            break
-        node = parent
     return NonFiniteError(
-        f"The loss is {'NaN' if np.isnan(loss).any() else 'infinite'}, so no gradient was written. {origin} "
+        f"The loss is {'NaN' if np.isnan(loss).any() else 'infinite'}, so no gradient was written. {_origin(root)} "
         "The usual causes are a learning rate that is too high, missing values in the data, "
         "a log, root or division outside its domain, and a mean of nothing, as when every label is ignored."
     )
 
 
-def warn_of_outer_broadcast(op: Op, a: Array, b: Array) -> None:
-    """Called for square results. A column against a vector is far more often a slip than meant."""
-    shapes = getattr(a, "shape", ()), getattr(b, "shape", ())
-    size = max(getattr(a, "size", 1), getattr(b, "size", 1))
-    if size < 2 or set(shapes) != {(size, 1), (size,)}:
+def _origin(node: Node) -> str:
+    """Follow a bad value back to where it began."""
+    while node.parents and not node.is_freed:
+        values = [_saved_value(parent, value) for parent, value in zip(node.parents, node.inputs)]
+        bad = [i for i, value in enumerate(values) if value is not None and not np.isfinite(value).all()]
+        if not bad:
+            return f"The first op to go non-finite was {node.op.name}, from finite inputs."
+        # An infinity may be a deliberate mask, so a NaN is the better suspect.
+        position = max(bad, key=lambda i: bool(np.isnan(values[i]).any()))
+        parent, value = node.parents[position], np.asarray(values[position])
+        if parent is None or not parent.parents:
+            at = tuple(np.argwhere(~np.isfinite(value))[0].tolist())
+            return (
+                f"It began in input {position} of {node.op.name}, {'a parameter' if parent else 'data'} "
+                f"of shape {value.shape} that holds {value[at]} at index {at}."
+            )
+        node = parent
+    return "It is itself an input."
+
+
+def _saved_value(parent: Node | None, value: Array) -> Array:
+    """An input's value, or failing that the nearest earlier one that the graph has kept."""
+    while value is not None and not isinstance(value, np.ndarray | np.generic | int | float):
+        if parent is None or not parent.parents:
+            return None
+        value, parent = (
+            (parent.out, None) if isinstance(parent.out, np.ndarray) else (parent.inputs[0], parent.parents[0])
+        )
+    return value
+
+
+def check_for_column_against_vector(op: Op, values: Sequence[Array], out: Array) -> None:
+    """A column that meets a vector of its length gives a square matrix, which is far more often a slip than meant."""
+    size, columns = out.shape
+    if size != columns or size < 2 or len(values) != 2 or not op.built_in or op.selects:
+        return
+    shapes = [getattr(value, "shape", ()) for value in values]
+    if set(shapes) != {(size, 1), (size,)}:
         return
     frame, level = sys._getframe(1), 2
     while frame.f_back and frame.f_globals.get("__name__") in _DISPATCHERS:
         frame, level = frame.f_back, level + 1
-    if not str(frame.f_globals.get("__name__")).startswith("minigrad."):
-        warnings.warn(
-            f"{op.name} of shapes {shapes[0]} and {shapes[1]} gives a ({size}, {size}) matrix. To pair the "
-            "elements, write column[:, 0]. If every pair is meant, say so with vector[None, :].",
-            BroadcastWarning,
-            stacklevel=level,
+    if str(frame.f_globals.get("__name__")).startswith("minigrad."):
+        return
+    message = (
+        f"{op.name} of shapes {shapes[0]} and {shapes[1]} gives a ({size}, {size}) matrix. To pair the "
+        "elements, write column[:, 0]. If every pair is meant, say so with vector[None, :]."
+    )
+    if refuses_outer_broadcast.get():
+        raise ShapeError(message)
+    warnings.warn(message, BroadcastWarning, stacklevel=level)
+
+
+_DISPATCHERS = ("minigrad.ops.op", *(f"minigrad.autograd.{name}" for name in ("tensor", "numpy_api", "dispatch")))
+
+
+def check_for_shuffle() -> None:
+    """A shuffle swaps rows by `t[i], t[j] = t[j], t[i]`. Rows are views, so that would duplicate one and lose one."""
+    caller = sys._getframe(2)
+    is_plain_assignment = dis.opname[caller.f_code.co_code[caller.f_lasti]] in ("STORE_SUBSCR", "STORE_SLICE")
+    if not is_plain_assignment or caller.f_globals.get("__name__") == "random":
+        raise GraphError(
+            "A library is copying rows within this Tensor, as a shuffle does, and that would lose some of them. "
+            "Write t = t[rng.permutation(len(t))]."
         )
-
-
-_DISPATCHERS = ("minigrad.ops.op", "minigrad.autograd.tensor", "minigrad.autograd.numpy_api")

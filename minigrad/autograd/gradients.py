@@ -6,12 +6,15 @@ from typing import Any
 import numpy as np
 
 from minigrad.arrays import Array
-from minigrad.autograd import diagnose
-from minigrad.autograd.graph import Node, backpropagate
+from minigrad.autograd import diagnose, saving
+from minigrad.autograd.graph import Node, ancestry, backpropagate, between
+from minigrad.autograd.leaves import Leaf
 from minigrad.autograd.mode import grad_mode, recording_rules
 from minigrad.autograd.tensor import Tensor, wrap
 from minigrad.errors import GraphError, ShapeError
 from minigrad.ops.op import op
+from minigrad.ops.operand import plain
+from minigrad.ops.stand_in import has_no_nan, holds
 
 
 def grad(
@@ -59,13 +62,28 @@ def gradients(
         for out, seed in zip(outputs, seeds):
             if out._node is None:
                 raise diagnose.no_graph()
-            starts.append((out._node, out._seed(seed) if create_graph else out._seed(seed)._data))
+            starts.append((out._node, out._seed(seed) if create_graph else out._seed(seed)._storage))
         targets = {x._node for x in inputs if x._node is not None}
+        within = between(targets, [node for node, _ in starts])
         token = recording_rules.set(create_graph)
         try:
-            found = backpropagate(starts, targets, retain, _rejoined if create_graph else None)
+            found, passed = {}, []
+            for node, g in backpropagate(starts, within, _rejoined if create_graph else None):
+                if node in targets:
+                    found[node] = g
+                if not retain and not within.isdisjoint(node.parents):
+                    passed.append((node, plain(g) if node.out.size <= saving.SMALL else None))
         finally:
             recording_rules.reset(token)
+    if not all(map(has_no_nan, map(plain, found.values()))):
+        starts = [(node, plain(seed)) for node, seed in starts]
+        # A result that is not finite, and that was asked about, explains a NaN.
+        if all(
+            holds(np.isfinite(seed) & (np.isfinite(plain(out)) | (seed == 0)))
+            for out, (_, seed) in zip(outputs, starts)
+        ):
+            raise diagnose.nan_gradient(backpropagate(starts, within))
+    saving.free(passed)
     return [_own_tensor(found[x._node]) if x._node in found else None for x in inputs]
 
 
@@ -75,13 +93,47 @@ def gradients_or_zeros(out: Tensor, inputs: Sequence[Tensor], seed: Any, create_
     return [np.zeros_like(x) if g is None else g for g, x in zip(found, inputs)]  # type: ignore[misc]
 
 
+def depends_on_others(tensors: Iterable[Tensor], variables: Iterable[Tensor], start: int) -> bool:
+    """Whether a gradient of these Tensors could reach anything but the variables, which are all newer than `start`.
+
+    That is any older node, or a newer leaf whose Tensor still exists, such as a parameter that was made on first use.
+    """
+    unvisited = [tensor._node for tensor in tensors]
+    seen = {None, *[each._node for each in variables if each.is_leaf]}
+    while unvisited:
+        if (node := unvisited.pop()) not in seen and node is not None:
+            if node.rank > start or (type(node) is Leaf and node.tensor() is not None):
+                return True
+            seen.add(node)
+            unvisited += node.parents
+    return False
+
+
+def node_of(tensor: Tensor) -> Node | None:
+    return tensor._node
+
+
+def rebind(target: Tensor, source: Tensor) -> None:
+    """Make a Tensor stand for another, graph and all, as when a Module is to compute with weights from outside."""
+    target._storage, target._node = source._storage, source._node
+
+
+def graph_of(tensor: Tensor) -> list[Node]:
+    """The nodes that a Tensor was computed from, oldest first and ending with its own."""
+    return ancestry([tensor._node] if tensor._node else [])
+
+
+def uses_only_our_rules(out: Tensor) -> bool:
+    return all(node.op.built_in for node in graph_of(out) if node.parents)
+
+
 def _rejoined(value: Array, node: Node | None) -> Array:
     """A saved array as the Tensor that it was in the forward pass."""
     return wrap(value, node) if hasattr(value, "dtype") else value
 
 
 def _own_tensor(g: Array) -> Tensor:
-    return wrap(g._data, g._node) if isinstance(g, Tensor) else wrap(g)
+    return wrap(g._storage, g._node) if isinstance(g, Tensor) else wrap(g)
 
 
 def _shape(value: Any) -> Any:

@@ -8,30 +8,25 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from heapq import heappop, heappush
 from operator import attrgetter
 from typing import Any
 
-import numpy as np
-
-from minigrad.arrays import Array, Shape, broadcasts_to
+from minigrad.arrays import Array, Settings, Shape, broadcasts_to
 from minigrad.autograd import diagnose
 from minigrad.ops.index import Piece, scatter_add
-from minigrad.ops.op import Op, Settings, holds, plain
+from minigrad.ops.op import Op
 from minigrad.ops.reduce import sum_to_shape
 
-# Backward frees saved arrays larger than this. Smaller ones stay, for drawing the graph afterwards.
-SMALL = 16
-
-# Counts down, so that a heap yields the newest node first.
-_ranks = itertools.count(0, -1)
+# Each node takes the next rank. They count down, so that a heap gives the newest node first.
+ranks = itertools.count(0, -1)
 
 
 class Node:
-    """One recorded call: `out = op(*inputs, **settings)`. A parent is None for a constant input."""
+    """One recorded call: `out = op(*inputs, **settings)`. A parent is None for an input that needs no gradient."""
 
-    __slots__ = ("grad", "inputs", "keeps_grad", "op", "out", "parents", "rank", "settings", "spent")
+    __slots__ = ("grad", "inputs", "is_freed", "keeps_grad", "op", "out", "parents", "rank", "settings")
 
     def __init__(
         self, op: Op, parents: Sequence[Node | None], inputs: list[Array], settings: Settings, out: Array
@@ -41,87 +36,86 @@ class Node:
         self.inputs = inputs
         self.settings = settings
         self.out = out
-        self.rank = next(_ranks)
-        self.keeps_grad = self.spent = False
+        self.rank = next(ranks)
+        self.keeps_grad = self.is_freed = False
         self.grad: Array = None
-
-    def release(self, g: Array) -> None:
-        """Replace each large saved array by its shape."""
-        self.spent = True
-        self.settings = {}
-        if self.out.size > SMALL:
-            self.out = self.out.shape
-        elif not self.keeps_grad:
-            self.grad = g
-        inputs = self.inputs
-        for position, value in enumerate(inputs):
-            if type(value) is np.ndarray and value.size > SMALL:
-                inputs[position] = value.shape
-
-
-class Leaf(Node):
-    """Where a graph starts: a Tensor that the user made with `requires_grad=True`."""
-
-    __slots__ = ("applied", "stale")
-
-    def __init__(self) -> None:
-        self.parents = ()
-        self.rank = next(_ranks)
-        self.keeps_grad = True
-        self.clear()
-
-    def clear(self) -> None:
-        self.grad = None
-        self.applied = False  # An optimizer has stepped with this gradient.
-        self.stale = False  # And more was added to it since: zero_grad was forgotten.
 
 
 def backpropagate(
-    seeds: Sequence[tuple[Node, Array]],
-    targets: Collection[Node] | None = None,
-    retain_graph: bool = False,
+    seeds: Iterable[tuple[Node, Array]],
+    within: set[Node] | None = None,
     as_tensor: Callable[[Array, Node | None], Array] | None = None,
-) -> dict[Node, Array]:
-    """Carry gradients from the seeds back to the targets, or to every node that keeps its gradient.
+) -> Iterator[tuple[Node, Array]]:
+    """Yield each node that the seeds' gradients reach, with its whole gradient.
 
-    A node is newer than its parents, so going from newest to oldest reaches each one exactly once, after all
-    of its gradient has arrived. With `as_tensor`, the rules run on Tensors and so are recorded themselves.
+    A node is newer than its parents. So going from newest to oldest, we meet each one after all the nodes that
+    used it have sent it their shares.
+
+    within: send gradients to these nodes only.
+    as_tensor: makes Tensors of the saved arrays, so that the rules are recorded too, for a higher derivative.
     """
-    results = [node.out for node, _ in seeds if node.parents]
-    useful = None if targets is None else _leading_to(targets, [node for node, _ in seeds])
-    waiting, found, selected = _Waiting(seeds), {}, False
+    waiting = _Waiting(seeds)
     while waiting.queue:
         node, g = waiting.pop_newest()
-        if node.keeps_grad if targets is None else node in targets:
-            found[node] = g
-        if not node.parents or (useful is not None and useful.isdisjoint(node.parents)):
+        yield node, g
+        if not node.parents or (within is not None and within.isdisjoint(node.parents)):
             continue
-        if node.spent:
-            raise diagnose.spent_graph(node.op)
+        if node.is_freed:
+            raise diagnose.freed_graph(node.op)
         inputs, out = node.inputs, node.out
         if as_tensor is not None:
             inputs, out = list(map(as_tensor, inputs, node.parents)), as_tensor(out, node)
         try:
-            _apply_rules(node, (g, out, *inputs), useful, waiting)
+            _apply_rules(node, (g, out, *inputs), within, waiting)
         except Exception as error:
             error.add_note(diagnose.in_rule(node.op, error, on_tensors=as_tensor is not None))
             raise
-        selected |= node.op.selects
-        if not retain_graph:
-            node.release(g)
 
-    has_nan = selected and not all(holds(plain(g) == plain(g)) for g in found.values())
-    if has_nan and all(holds(np.isfinite(value)) for value in results):
-        raise diagnose.leaked_nan()
-    return found
+
+def _apply_rules(node: Node, arguments: tuple[Array, ...], within: set[Node] | None, waiting: _Waiting) -> None:
+    """The chain rule: give each parent its share of the gradient. `arguments` is (g, out, *inputs)."""
+    op = node.op
+    joint = op.joint_rule and op.joint_rule(*arguments, **node.settings)
+    for position, parent in enumerate(node.parents):
+        if parent is None or (within is not None and parent not in within):
+            continue
+        if joint is not None:
+            share = joint[position]
+        elif position >= len(op.rules):
+            raise diagnose.missing_rule(op, position)
+        elif (rule := op.rules[position]) is None:
+            continue
+        else:
+            share = rule(*arguments, **node.settings)
+
+        value = arguments[2 + position]
+        if type(share) is Piece:
+            waiting.add_piece(parent, share, value.shape)
+        elif getattr(share, "shape", None) == value.shape and share.dtype is value.dtype:
+            waiting.add(parent, share)
+        else:
+            waiting.add(parent, _fitted(share, value, op, position))
+
+
+def _fitted(g: Any, value: Array, op: Op, position: int) -> Array:
+    """Give a rule's result the shape and dtype of the input that it belongs to."""
+    if type(g) in (int, float):
+        g = value.dtype.type(g)
+    if not hasattr(g, "dtype") or g.dtype.kind == "c":
+        raise diagnose.not_a_gradient(op, position, g)
+    if g.shape != value.shape:
+        if not (op.broadcasts and broadcasts_to(value.shape, g.shape)):
+            raise diagnose.wrong_shape(op, position, g.shape, value.shape)
+        g = sum_to_shape(g, value.shape)
+    return g if g.dtype == value.dtype else g.astype(value.dtype)
 
 
 class _Waiting:
-    """The nodes that some gradient has reached, and how much so far."""
+    """The nodes that some gradient has reached, and how much of it has arrived so far."""
 
     __slots__ = ("pieces", "queue", "sums")
 
-    def __init__(self, seeds: Sequence[tuple[Node, Array]]) -> None:
+    def __init__(self, seeds: Iterable[tuple[Node, Array]]) -> None:
         self.queue: list[tuple[int, Node]] = []
         self.sums: dict[Node, Array] = {}
         self.pieces: dict[Node, tuple[Shape, list[Piece]]] = {}
@@ -134,9 +128,10 @@ class _Waiting:
             heappush(self.queue, (node.rank, node))
         elif g is not None:
             so_far = self.sums[node]
-            self.sums[node] = g if so_far is None else so_far + g  # Never in place: rules may share what they return.
+            self.sums[node] = g if so_far is None else so_far + g  # Not +=, as a rule may give two parents one array.
 
     def add_piece(self, node: Node, piece: Piece, shape: Shape) -> None:
+        """The gradient of `x[i]` is zero outside `i`. Such pieces are kept apart, and then share one array of zeros."""
         self.pieces.setdefault(node, (shape, []))[1].append(piece)
         self.add(node, None)
 
@@ -147,44 +142,6 @@ class _Waiting:
             indices = tuple([piece.index for piece in pieces])
             self.add(node, scatter_add(*[piece.values for piece in pieces], indices=indices, shape=shape))
         return node, self.sums.pop(node)
-
-
-def _apply_rules(node: Node, arguments: tuple[Array, ...], useful: set[Node] | None, waiting: _Waiting) -> None:
-    """Give each parent its share of the gradient. `arguments` is (g, out, *inputs)."""
-    op = node.op
-    joint = op.joint_rule and op.joint_rule(*arguments, **node.settings)
-    for position, parent in enumerate(node.parents):
-        if parent is None or (useful is not None and parent not in useful):
-            continue
-        if joint is not None:
-            share = joint[position]
-        elif position >= len(op.rules):
-            raise diagnose.missing_rule(op, position)
-        elif (rule := op.rules[position]) is None:
-            continue
-        else:
-            share = rule(*arguments, **node.settings)
-        value = arguments[2 + position]
-        if type(share) is Piece:
-            waiting.add_piece(parent, share, value.shape)
-        elif getattr(share, "shape", None) == value.shape and share.dtype is value.dtype:
-            waiting.add(parent, share)
-        else:
-            waiting.add(parent, _fitted(share, value, op, position))
-
-
-def accumulate(found: dict[Node, Array]) -> None:
-    """Add each gradient to its node's `.grad`."""
-    given: set[int] = set()
-    for node, g in found.items():
-        if node.grad is not None:
-            g = node.grad + g
-            if type(node) is Leaf and node.applied:
-                node.stale = True
-        elif g.base is not None or id(g) in given:
-            g = g.copy()  # Every leaf owns its gradient.
-        given.add(id(g))
-        node.grad = g
 
 
 def ancestry(roots: Iterable[Node], oldest: float = math.inf) -> list[Node]:
@@ -199,23 +156,10 @@ def ancestry(roots: Iterable[Node], oldest: float = math.inf) -> list[Node]:
     return sorted(seen, key=attrgetter("rank"), reverse=True)
 
 
-def _leading_to(targets: Collection[Node], roots: Iterable[Node]) -> set[Node]:
-    """The targets and the nodes that depend on them. A gradient sent anywhere else is wasted work."""
-    useful = set(targets)
+def between(targets: Collection[Node], roots: Iterable[Node]) -> set[Node]:
+    """The nodes on the way from the roots back to the targets. A gradient sent anywhere else is wasted work."""
+    on_the_way = set(targets)
     for node in ancestry(roots, oldest=max(target.rank for target in targets)):
-        if not useful.isdisjoint(node.parents):
-            useful.add(node)
-    return useful
-
-
-def _fitted(g: Any, value: Array, op: Op, position: int) -> Array:
-    """Give a rule's result the shape and dtype of the input that it belongs to."""
-    if type(g) in (int, float):
-        g = value.dtype.type(g)
-    if not hasattr(g, "dtype") or g.dtype.kind == "c":
-        raise diagnose.not_a_gradient(op, position, g)
-    if g.shape != value.shape:
-        if not (op.broadcasts and broadcasts_to(value.shape, g.shape)):
-            raise diagnose.wrong_shape(op, position, g.shape, value.shape)
-        g = sum_to_shape(g, value.shape)
-    return g if g.dtype == value.dtype else g.astype(value.dtype)
+        if not on_the_way.isdisjoint(node.parents):
+            on_the_way.add(node)
+    return on_the_way

@@ -5,8 +5,8 @@ import inspect
 from contextvars import ContextVar
 from typing import Any, cast
 
+from minigrad.arrays import F
 from minigrad.errors import GraphError
-from minigrad.ops.op import F
 
 # Each thread has its own value.
 recording: ContextVar[bool] = ContextVar("recording", default=True)
@@ -44,3 +44,8 @@ class grad_mode:
 def no_grad() -> grad_mode:
     """Record nothing in this thread. Use it as `with mg.no_grad():` or as a decorator, `@mg.no_grad()`."""
     return grad_mode(False)
+
+
+def is_grad_enabled() -> bool:
+    """Whether this thread is recording ops. Under `no_grad` it is not."""
+    return recording.get()

@@ -1,4 +1,4 @@
-"""How a Tensor passes for an ndarray: operators, methods, and NumPy's dispatch protocols."""
+"""How a Tensor passes for an ndarray: its operators and methods, and the ways out to plain numbers."""
 
 from __future__ import annotations
 
@@ -7,51 +7,51 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
-from minigrad.arrays import Array, Shape, read_only
-from minigrad.autograd import diagnose
-from minigrad.autograd.mode import recording_rules
-from minigrad.errors import ShapeError, UnsupportedError
-from minigrad.ops import elementwise, index, linalg, reduce
+from minigrad.arrays import Array, Function, Settings, Shape, read_only
+from minigrad.autograd import diagnose, dispatch
+from minigrad.autograd.graph import Node
+from minigrad.autograd.mode import recording, recording_rules
+from minigrad.errors import ShapeError
+from minigrad.ops import elementwise, index, linalg
 from minigrad.ops import shape as shape_ops
-from minigrad.ops.op import NUMPY_FUNCTIONS, Function, Op, Operand, Settings, as_array
+from minigrad.ops.op import Op
+from minigrad.ops.operand import Operand
 from minigrad.ops.queries import COMPARISONS
+from minigrad.ops.registry import NUMPY_FUNCTIONS
+from minigrad.ops.stand_in import StandIn
 
 if TYPE_CHECKING:
     from minigrad.autograd.tensor import Tensor
 
 _NO_SETTINGS: Settings = {}
-WRITERS = (np.copyto, np.fill_diagonal, np.place, np.put, np.putmask, np.put_along_axis)
 
 
 def _operator(op: Op) -> Callable[[Any, Any], Tensor]:
-    return lambda self, other: self._apply(op, (self, other), _NO_SETTINGS)
+    return lambda self, other: self.record(op, (self, other), _NO_SETTINGS)
 
 
 def _reflected(op: Op) -> Callable[[Any, Any], Tensor]:
-    return lambda self, other: self._apply(op, (other, self), _NO_SETTINGS)
-
-
-def _in_place(op: Op) -> Callable[[Any, Any], Any]:
-    return lambda self, other: self._update(op, other)
+    return lambda self, other: self.record(op, (other, self), _NO_SETTINGS)
 
 
 def _unary(op: Op) -> Callable[[Any], Tensor]:
-    return lambda self: self._apply(op, (self,), _NO_SETTINGS)
+    return lambda self: self.record(op, (self,), _NO_SETTINGS)
 
 
 def _equality(op: Op) -> Callable[[Any, Any], Any]:
     """Comparing with None, text or another kind of object is left to Python, which says they differ."""
 
     def compare(self: Any, other: Any) -> Any:
-        comparable = isinstance(other, Operand | int | float | list | tuple) or hasattr(other, "__array__")
-        return self._apply(op, (self, other), _NO_SETTINGS) if comparable else NotImplemented
+        comparable = isinstance(other, Operand | StandIn | int | float | list | tuple) or hasattr(other, "__array__")
+        return self.record(op, (self, other), _NO_SETTINGS) if comparable else NotImplemented
 
     return compare
 
 
 def _method(function: Function) -> Callable[..., Tensor]:
-    return lambda self, *args, **options: _dispatch(function, NUMPY_FUNCTIONS[function], (self, *args), options)
+    return lambda self, *args, **options: dispatch.function(function, NUMPY_FUNCTIONS[function], (self, *args), options)
 
 
 class NumPyAPI(Operand):
@@ -60,32 +60,31 @@ class NumPyAPI(Operand):
     __slots__ = ()
     __pandas_priority__ = 5000  # Above DataFrame's, so that `series * t` is a Tensor.
 
-    _data: Array
+    _node: Node | None
 
-    def _apply(self, op: Op, args: Sequence[Any], settings: Settings) -> Tensor:
-        raise NotImplementedError
+    if TYPE_CHECKING:
+
+        @staticmethod
+        def record(op: Op, args: Sequence[Any], settings: Settings) -> Tensor: ...
 
     def _is_recorded(self) -> bool:
-        raise NotImplementedError
-
-    def _plain(self) -> Array:
-        return self._data
+        return self._node is not None and recording.get()
 
     @property
     def shape(self) -> Shape:
-        return self._data.shape  # type: ignore[no-any-return]
+        return self._storage.shape  # type: ignore[no-any-return]
 
     @property
     def ndim(self) -> int:
-        return self._data.ndim  # type: ignore[no-any-return]
+        return self._storage.ndim  # type: ignore[no-any-return]
 
     @property
     def size(self) -> int:
-        return self._data.size  # type: ignore[no-any-return]
+        return self._storage.size  # type: ignore[no-any-return]
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self._data.dtype  # type: ignore[no-any-return]
+        return self._storage.dtype  # type: ignore[no-any-return]
 
     __add__ = _operator(elementwise.add)
     __sub__ = _operator(elementwise.subtract)
@@ -103,14 +102,6 @@ class NumPyAPI(Operand):
     __rmod__ = _reflected(elementwise.remainder)
     __rpow__ = _reflected(elementwise.power)
     __rmatmul__ = _reflected(linalg.matmul)
-    __iadd__ = _in_place(elementwise.add)
-    __isub__ = _in_place(elementwise.subtract)
-    __imul__ = _in_place(elementwise.multiply)
-    __itruediv__ = _in_place(elementwise.divide)
-    __ifloordiv__ = _in_place(elementwise.floor_divide)
-    __imod__ = _in_place(elementwise.remainder)
-    __ipow__ = _in_place(elementwise.power)
-    __imatmul__ = _in_place(linalg.matmul)
     __neg__ = _unary(elementwise.negative)
     __pos__ = _unary(elementwise.positive)
     __abs__ = _unary(elementwise.absolute)
@@ -152,14 +143,28 @@ class NumPyAPI(Operand):
         return shape_ops.reshaped(self, shape[0] if len(shape) == 1 else shape, order)  # type: ignore[no-any-return]
 
     def transpose(self, *axes: Any) -> Tensor:
+        if self.ndim == 2 and len(axes) == 2 and axes[0] in (0, -2):
+            raise ShapeError(
+                f"As in NumPy, transpose{axes} lists the new order of the axes, so it would change nothing. "
+                f"To exchange them, as PyTorch's does, write t.swapaxes{axes} or t.mT."
+            )
         return shape_ops.transposed(self, axes[0] if len(axes) == 1 else axes or None)  # type: ignore[no-any-return]
 
     def flatten(self, order: str = "C") -> Tensor:
         return self.ravel(order).copy()
 
-    def sort(self, axis: int = -1, **options: Any) -> None:
-        """Sort in place, as ndarray does. `np.sort(t)` returns a sorted copy."""
-        self[...] = index.sort(self, axis, **options)  # type: ignore[index]
+    # The explicit ways out of the graph.
+
+    def numpy(self) -> NDArray[Any]:
+        """The values as a read-only ndarray, which later updates leave alone."""
+        array: NDArray[Any] = read_only(np.asarray(self._read()))
+        return array
+
+    def item(self) -> Any:
+        """The only value, as a Python number."""
+        if self._storage.size != 1:
+            raise ShapeError(f"item() needs one element, but this Tensor has shape {self.shape}. Use .numpy().")
+        return self._read().item()
 
     def tolist(self) -> Any:
         """The values as nested Python lists. Like `item()`, this leaves the graph."""
@@ -167,27 +172,25 @@ class NumPyAPI(Operand):
 
     def _read(self) -> Array:
         """In a rule that is being differentiated, even an explicit way out would give a wrong derivative."""
-        return self._unrecorded("Reading its numbers in a rule") if recording_rules.get() else self._data
+        return self._unrecorded("Reading its numbers in a rule") if recording_rules.get() else self._storage
 
     @property
     def T(self) -> Tensor:
-        return self._apply(shape_ops.transpose, (self,), {"axes": None})
+        return self.record(shape_ops.transpose, (self,), {"axes": None})
 
     @property
     def mT(self) -> Tensor:
         return self.swapaxes(-1, -2)
 
     def __getitem__(self, key: Any) -> Tensor:
-        op, parts = index.getitem, key if type(key) is tuple else (key,)
-        if not index.is_basic(parts):
-            parts = index.as_index(parts)
-            op = index.masked if index.has_mask(parts) else op
-        return self._apply(op, (self,), {"index": parts})
+        parts = index.as_index(key)
+        op = index.getitem if index.is_basic(parts) or not index.has_mask(parts) else index.masked
+        return self.record(op, (self,), {"index": parts})
 
     def __len__(self) -> int:
-        if not self._data.ndim:
+        if not self._storage.ndim:
             raise TypeError("A 0-d Tensor has no length and cannot be iterated. Read it with .item().")
-        return len(self._data)
+        return len(self._storage)
 
     def __iter__(self) -> Iterator[Tensor]:
         return map(self.__getitem__, range(len(self)))
@@ -200,7 +203,7 @@ class NumPyAPI(Operand):
     def _unrecorded(self, action: str) -> Array:
         if self._is_recorded():
             raise diagnose.dropped_graph(action)
-        return self._data
+        return self._storage
 
     if not TYPE_CHECKING:  # Seeing this, a type checker would take `array @ tensor` for an ndarray.
 
@@ -215,35 +218,35 @@ class NumPyAPI(Operand):
         return int(self._unrecorded("Conversion to an int").item())
 
     def __index__(self) -> int:
-        return operator.index(self._data)
+        return operator.index(self._storage)
 
     def __bool__(self) -> bool:
-        return bool(self._data)
+        return bool(self._storage)
 
     def __format__(self, spec: str) -> str:
         if spec and self.size != 1:
             raise ShapeError(f"Only one number can be formatted, but this Tensor has shape {self.shape}.")
-        return format(self._data.item(), spec) if spec or not self.ndim else repr(self)
+        return format(self._storage.item(), spec) if spec or not self.ndim else repr(self)
+
+    def __repr__(self) -> str:
+        name = "Tensor" if type(self).__module__.startswith("minigrad.autograd") else type(self).__name__
+        parts = [np.array2string(np.asarray(self._storage), separator=", ", prefix=f"{name}(")]
+        if self.dtype not in (np.float64, np.int64, np.bool_):
+            parts.append(f"dtype={self.dtype}")
+        if self._node is not None:
+            parts.append(f"op={self._node.op.name}" if self._node.parents else "requires_grad=True")
+        return f"{name}({', '.join(parts)})"
 
     # NumPy calls these when one of its functions is handed a Tensor.
 
     def __array_function__(self, function: Function, types: Any, args: Any, options: Settings) -> Any:
-        return _dispatch(function, NUMPY_FUNCTIONS.get(function), args, options)
+        return dispatch.function(function, NUMPY_FUNCTIONS.get(function), args, options)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **options: Any) -> Any:
         ours = NUMPY_FUNCTIONS.get(ufunc)
         if method == "__call__" and not options and type(ours) is Op:
-            return self._apply(ours, args, options)
-        if method == "reduce":
-            return _dispatch(ufunc.reduce, reduce.REDUCTIONS.get(ufunc), args, {"axis": 0, **options})
-        if method != "__call__":
-            return _dispatch(getattr(ufunc, method), None, args, options)
-        target = options.get("out", (None,))[0]
-        if type(ours) is Op and len(options) == 1 and isinstance(target, NumPyAPI):
-            return _assigned(target, ours(*args))
-        if type(ours) is Op and options.keys() == {"dtype"}:
-            return ours(*[shape_ops.in_dtype(as_array(arg), options["dtype"]) for arg in args])
-        return _dispatch(ufunc, None if type(ours) is Op else ours, args, options)
+            return self.record(ours, args, options)
+        return dispatch.ufunc(ufunc, method, args, options)
 
 
 def _instead(name: str, ours: str) -> property:
@@ -265,63 +268,3 @@ for _name_in_pytorch, _ours in {
     "requires_grad_": "t.requires_grad = True",
 }.items():
     setattr(NumPyAPI, _name_in_pytorch, _instead(_name_in_pytorch, _ours))
-
-
-def _dispatch(function: Function, ours: Function | None, args: Any, options: Settings) -> Any:
-    """Call our version of a NumPy function. Failing that call NumPy's, if that drops no graph."""
-    if "out" in options and ((target := options["out"]) is None or isinstance(target, NumPyAPI)):
-        result = _dispatch(function, ours, args, {name: value for name, value in options.items() if name != "out"})
-        return result if target is None else _assigned(target, result)
-    if function in WRITERS and isinstance(args[0], NumPyAPI) and not args[0]._is_recorded():
-        scratch = np.array(args[0])
-        function(scratch, *args[1:], **options)
-        _assigned(args[0], scratch)
-        return None
-    reason, refusal = "has no gradient rule", None
-    if ours is None and function in NUMPY_FUNCTIONS:
-        reason += f" with {', '.join(options)}="
-    if ours is not None:
-        try:
-            return ours(*args, **options)
-        except UnsupportedError as error:
-            refusal = error
-        except TypeError as error:
-            if not _rejects_arguments(error):
-                raise
-            reason = f"does not take these arguments on Tensors ({str(error).partition('() ')[2]})"
-
-    def unwrapped(value: Any) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)(map(unwrapped, value))
-        if not isinstance(value, NumPyAPI):
-            return value
-        if value._is_recorded():
-            raise refusal or UnsupportedError(f"{_name(function)} {reason}. {_advice(options)}")
-        return read_only(value._data)
-
-    return function(*unwrapped(args), **{name: unwrapped(value) for name, value in options.items()})
-
-
-def _assigned(target: Any, values: Any) -> Any:
-    target[...] = values
-    return target
-
-
-def _rejects_arguments(error: TypeError) -> bool:
-    return any(words in str(error) for words in ("unexpected keyword", "positional argument"))
-
-
-def _name(function: Any) -> str:
-    owner = getattr(function, "__self__", None)
-    if isinstance(owner, np.ufunc):
-        return f"{_name(owner)}.{function.__name__}"
-    module = getattr(function, "__module__", None) or ("numpy" if hasattr(np, function.__name__) else "")
-    return f"{module.replace('numpy', 'np')}.{function.__name__}".lstrip(".")
-
-
-def _advice(options: Settings) -> str:
-    if "out" in options:
-        return "An ndarray cannot hold a graph: write `a = a + t`, not `a += t`, or start from np.zeros_like(t)."
-    if "dim" in options or "keepdim" in options:
-        return "As in NumPy, the keywords are axis= and keepdims=."
-    return "Compose it from supported functions, write a rule with @mg.op, or pass t.detach() for no gradient."

@@ -1,86 +1,193 @@
-"""Keeping a view and its base in step, as NumPy does by sharing memory: `z[0][1] = v` changes `z`."""
+"""Views: `z[0][1] = v` changes `z`, as in NumPy, though no Tensor's array is ever written to.
+
+A view remembers its base, and the steps that led from there to it. A write through the view is a write to the base.
+When the base has changed, the view takes those steps again. Which results are views is decided in `aliasing.py`.
+"""
 
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from minigrad.arrays import Array
-from minigrad.autograd import diagnose
-from minigrad.autograd.graph import Leaf
-from minigrad.autograd.mode import recording
+from minigrad.arrays import Array, Settings
+from minigrad.autograd import aliasing, diagnose
+from minigrad.autograd.aliasing import Alias, Step
+from minigrad.autograd.graph import Node
+from minigrad.autograd.leaves import Leaf
+from minigrad.autograd.mode import grad_mode, no_grad, recording
+from minigrad.autograd.tensor import Tensor, wrap
 from minigrad.errors import GraphError
-from minigrad.ops import index, shape
-from minigrad.ops.op import Op, Settings
-
-if TYPE_CHECKING:
-    from minigrad.autograd.tensor import Tensor
+from minigrad.ops import assemble, index, shape
+from minigrad.ops.op import Op
 
 
-class View:
-    """How a Tensor was cut from its base."""
+class Reading(Tensor):
+    """What `t.data` and `t.grad` give, and the base of a parameter's views.
 
-    __slots__ = ("base", "op", "seen", "settings")
+    It does not follow its owner, so what was read stays as it was. A write goes on to the owner, if that is unchanged.
+    """
 
-    def __init__(self, view: Tensor, base: Tensor, op: Op, settings: Settings) -> None:
-        self.base, self.op, self.settings, self.seen = base, op, settings, base._data
-        if type(base._node) is not Leaf:  # What was read from a parameter stays a snapshot.
-            views = base._views = getattr(base, "_views", None) or []
-            if len(views) >= 64 and len(views).bit_count() == 1:  # At each doubling, so that this stays linear.
-                views[:] = [each for each in views if each() is not None]
-            views.append(weakref.ref(view))
+    __slots__ = ("_attribute", "_owner")
 
-    def _is_real(self, view: Tensor) -> bool:
-        """NumPy copies for an index array, and for a reshape that strides cannot express."""
-        return bool(np.may_share_memory(view._data, self.seen))
+    def __init__(self, owner: Any, values: Array, attribute: str | None) -> None:
+        self._owner, self._attribute = owner, attribute
+        self._storage, self._node = values, None if attribute else owner._node
 
-    def write(self, view: Tensor, new: Tensor) -> None:
-        if self.op is shape.broadcast_to:
-            raise GraphError("A broadcast Tensor repeats its elements, so it is read-only. Assign into a .copy().")
-        if not self._is_real(view):
+    def _current(self) -> Array:
+        return getattr(self._owner._node, "grad", None) if self._attribute == "grad" else self._owner._storage
+
+    def _is_outdated(self) -> bool:
+        return self._current() is not self._storage
+
+    def _become(self, new: Any) -> None:
+        if self._is_outdated():
+            raise GraphError(diagnose.OUTDATED_WRITE)
+        if self._attribute:
+            setattr(self._owner, self._attribute, new)
+        else:
+            self._owner._become(new)
+        self._storage = self._current()
+
+
+class Detached(Tensor):
+    """A copy that could be mistaken for a view of its source. While the source exists, a write is refused."""
+
+    __slots__ = ("_reason", "_source")
+
+    def __init__(self, values: Array, node: Node | None, source: Tensor, reason: str) -> None:
+        self._storage, self._node, self._source, self._reason = values, node, weakref.ref(source), reason
+
+    def _become(self, new: Any) -> None:
+        if self._source() is not None and not hasattr(self, "_leaf"):
+            raise GraphError(self._reason)
+        super()._become(new)
+
+
+class View(Tensor):
+    """Some of the elements of a base Tensor."""
+
+    __slots__ = ("_alias", "_base", "_has_graph", "_last_node", "_last_values", "_seen", "_seen_node", "_step")
+
+    def __init__(self, base: Tensor, step: Step, alias: Alias, values: Array, node: Node | None, has_graph: bool):
+        self._base, self._step, self._alias, self._has_graph = base, step, alias, has_graph
+        self._note(values, node)
+
+    def _note(self, values: Array, node: Node | None) -> None:
+        self._last_values, self._last_node, self._seen_node = values, node, self._base._node
+        self._seen = _without_keeping(self._base._storage)
+
+    def _catch_up(self) -> None:
+        base = self._base
+        if (self._seen() is base._storage and self._seen_node is base._node) or self._alias is Alias.SNAPSHOT:
             return
-        if self.base._data is not self.seen:
-            raise diagnose.stale_view()
-        # The op, run on the elements' numbers, tells which of them the view shows.
-        shown = self.op.forward(np.arange(self.seen.size).reshape(self.seen.shape), **self.settings)
-        self.base._become(index.setitem(self.base.reshape(-1), new, index=(shown,)).reshape(self.seen.shape).copy())
-        self._read_again(view)
+        with grad_mode(self._has_graph):
+            fresh = wrap(base._storage, base._node)
+            for step in self._step.from_the_base():
+                fresh = step.op(fresh, **step.settings)
+                fresh = wrap(fresh._storage, fresh._node)
+        self._note(fresh._storage, fresh._node if self._has_graph else self._last_node)
 
-    def follow(self, view: Tensor, old: Array) -> None:
-        """The base has moved on from `old`."""
-        if self.seen is old and (self.op is shape.broadcast_to or self._is_real(view)):
-            self._read_again(view)
+    @property
+    def _storage(self) -> Array:
+        self._catch_up()
+        return self._last_values
 
-    def _read_again(self, view: Tensor) -> None:
-        self.seen = self.base._data
-        new = self.op(self.base.copy(), **self.settings)
-        replace(view, new._data, new._node if recording.get() else view._node)
+    @_storage.setter
+    def _storage(self, values: Array) -> None:
+        with no_grad():
+            self._become(wrap(values))
+
+    @property
+    def _node(self) -> Node | None:
+        self._catch_up()
+        return self._last_node
+
+    @_node.setter
+    def _node(self, node: Node | None) -> None:
+        self._last_node, self._has_graph = node, False
+
+    def _become(self, new: Any) -> None:
+        base, step = self._base, self._step
+        if recording.get() and type(self._node) is Leaf:
+            raise diagnose.changed_leaf()
+        if self._alias is Alias.SNAPSHOT and hasattr(self, "_leaf"):  # It has become a parameter in its own right.
+            self._last_values = new._storage
+            return
+        if self._alias is not Alias.WRITABLE:
+            raise GraphError(diagnose.ONE_ELEMENT if self._alias is Alias.SNAPSHOT else diagnose.BROADCAST)
+        if recording.get() and not self._has_graph and base._node is not None and base._node.parents:
+            raise GraphError(diagnose.UNRECORDED_VIEW)
+        if step.op is index.getitem and step.before is None:
+            base._become(index.setitem(base, new, **step.settings))
+        else:
+            flat = index.setitem(wrap(base._storage, base._node).reshape(-1), new, index=(step.positions(base.shape),))
+            base._become(flat.reshape(base.shape))
+
+    def _is_outdated(self) -> bool:
+        """Whether this carries the graph of a parameter, but the values that it had before its last update."""
+        base = self._base
+        return type(base) is Reading and not base._attribute and self._has_graph and base._is_outdated()
 
 
-class Attribute:
-    """What `t.data` or `t.grad` was read from."""
+def result(op: Op, args: Sequence[Any], settings: Settings, out: Array, node: Node | None) -> Tensor:
+    """The Tensor for an op that makes a view, or that was given one."""
+    outdated = next((arg for arg in args if type(arg) is View and arg._is_outdated()), None)
+    if outdated is not None:
+        # Old values may be picked out and gathered, as for a plot, and then stay marked as old.
+        if not op.views and op not in (assemble.stack, assemble.concatenate, shape.copy):
+            raise GraphError(diagnose.OUTDATED_READ)
+        return View(outdated._base, outdated._step, Alias.SNAPSHOT, out, node, has_graph=True)
+    source = args[0]
+    if not op.views or not isinstance(source, Tensor):
+        return wrap(out, node)
 
-    __slots__ = ("name", "owner")
-
-    def __init__(self, owner: Tensor, name: str) -> None:
-        self.owner, self.name = owner, name
-
-    def write(self, view: Tensor, new: Tensor) -> None:
-        current = getattr(self.owner, self.name)
-        if current is None or current._data is not view._data:
-            raise diagnose.stale_view()
-        setattr(self.owner, self.name, new)
-        replace(view, getattr(self.owner, self.name)._data, None)
-
-
-def replace(tensor: Tensor, data: Array, node: object) -> None:
-    """Give a Tensor new contents, and let its views follow."""
-    old, tensor._data, tensor._node = tensor._data, data, node  # type: ignore[assignment]
-    for view in live_views(tensor):
-        view._origin.follow(view, old)  # type: ignore[union-attr]
+    if type(source) is View and not hasattr(source, "_leaf"):
+        base, before, inherited, has_graph = source._base, source._step, source._alias, source._has_graph
+    else:
+        base = Reading(source, source._storage, None) if type(source._node) is Leaf else source
+        before, inherited, has_graph = None, Alias.WRITABLE, True
+    step = Step(op, settings, before)
+    alias = aliasing.of(step, inherited, base._storage, source.shape, out)
+    if alias is Alias.COPY:
+        return wrap(out, node)
+    if alias is Alias.DOUBTFUL:
+        return Detached(out, node, base_of(base), diagnose.DOUBTFUL_RESHAPE)
+    return View(base, step, alias, out, node, has_graph and recording.get())
 
 
-def live_views(tensor: Tensor) -> list[Tensor]:
-    return [view for reference in getattr(tensor, "_views", ()) if (view := reference()) is not None]
+def detached(tensor: Tensor) -> Tensor:
+    """In PyTorch, a write to `w.detach()` changes w. We do not want that for a parameter, nor to drop the write."""
+    source: Any = tensor
+    while type(source) in (View, Reading) and not hasattr(source, "_leaf"):
+        source = source._base if type(source) is View else source._owner
+    if is_result(source):
+        return wrap(tensor._storage)
+    return Detached(tensor._storage, None, source, diagnose.DETACHED_WRITE)
+
+
+def base_of(tensor: Any) -> Any:
+    """The Tensor that a write to this one changes."""
+    base = tensor._base if type(tensor) is View else tensor
+    return base._owner if type(base) is Reading and base._attribute != "grad" else base
+
+
+def share_a_base(target: Any, value: Any) -> bool:
+    return type(value) is View and value._alias is not Alias.SNAPSHOT and base_of(target) is base_of(value)
+
+
+def is_result(tensor: Any) -> bool:
+    """Whether a Tensor is mere data or the result of an op, as against a leaf, a Parameter or a Buffer."""
+    return type(tensor) in (Tensor, View, Detached) and not hasattr(tensor, "_leaf")
+
+
+def public_type(tensor: Any) -> Any:
+    """To users, the classes in this file are all just Tensor."""
+    return Tensor if type(tensor) in (View, Reading, Detached) else type(tensor)
+
+
+def _without_keeping(array: Array) -> Callable[[], Array]:
+    """A weak reference where there can be one, so that many views do not keep many old versions of their base."""
+    return weakref.ref(array) if type(array) is np.ndarray else lambda: array

@@ -3,28 +3,37 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
-import importlib.util
-import sys
-import threading
-from typing import Any
+import importlib
+import types
+from collections.abc import Callable
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
-from minigrad import settings
-from minigrad.autograd.graph import Node
-from minigrad.autograd.tensor import Tensor
-from minigrad.compiler.program import CheckFailed, leaves
-from minigrad.compiler.recording import Recording, is_tracing, record
-from minigrad.compiler.replay import EAGER, MISS, Replay
+import numpy as np
+
+from minigrad import settings, tree
+from minigrad.autograd import Tensor, is_grad_enabled
+from minigrad.compiler.program import CheckFailed
+from minigrad.compiler.replay.function import EAGER, MISS, Replay
+from minigrad.compiler.trace.recording import Recording, is_tracing, record
 from minigrad.errors import CompileError, needs_extra
-from minigrad.ops.op import Function
+from minigrad.ops.guard import importable_name
+
+P = ParamSpec("P")
+Q = ParamSpec("Q")
+R = TypeVar("R")
+S = TypeVar("S")
 
 _PROGRAMS_KEPT = 16
 _RETRACES_IN_A_ROW = 32
 # Kernels take a second or so to build, so a program for changed settings must first show that it is here to stay.
 _CALLS_BEFORE_KERNELS = 500
+# Building takes more than proportionally longer for a longer program. Past this many instructions it would not pay.
+LONGEST_FOR_KERNELS = 2000
 
 
-def compile(function: Function, *, backend: str | None = None) -> Compiled:
+def compile(function: Callable[P, R], *, backend: str | None = None) -> Compiled[P, R]:
     """A quicker version of a training step, a forward pass, or any function of arrays and Tensors.
 
     Each call gives what the function itself would, or raises CompileError. `backend` is "numpy" or "numba";
@@ -33,89 +42,142 @@ def compile(function: Function, *, backend: str | None = None) -> Compiled:
     return Compiled(function, backend)
 
 
-def has_fast_extra() -> bool:
-    return all(map(importlib.util.find_spec, ("numba", "scipy")))
+def _import_kernels() -> None:
+    importlib.import_module("minigrad.compiler.native.schedule")
 
 
-class Compiled:
+@functools.cache
+def has_kernels() -> bool:
+    """Whether the `fast` extra is installed and works. A numba that is too old for NumPy fails to import, for one."""
+    with contextlib.suppress(Exception):
+        _import_kernels()
+        return True
+    return False
+
+
+class _ErrorSettings:
+    """Whether NumPy is set to raise on floating-point errors. `np.geterr()` takes longer than a small program does."""
+
+    def __init__(self) -> None:
+        # NumPy keeps the settings in a context variable, which is the only one that setting them leaves in a context.
+        context = contextvars.Context()
+        context.run(np.seterr, divide="warn")
+        (self.variable,) = context
+        self.known_to_be_quiet = None
+
+    def raises(self) -> bool:
+        current = self.variable.get()
+        if current is not self.known_to_be_quiet:
+            if not {"raise", "call", "log"}.isdisjoint(np.geterr().values()):
+                return True
+            self.known_to_be_quiet = current
+        return False
+
+
+_ERRORS = _ErrorSettings()
+
+
+class Compiled(Generic[P, R]):
     """What `mg.compile` returns. Print it to read its latest program."""
 
-    _guarded_attributes = frozenset(["function"])
-
-    def __init__(self, function: Function, backend: str | None) -> None:
+    def __init__(self, function: Callable[P, R], backend: str | None) -> None:
         if not callable(function):
             raise CompileError(f"compile takes a function, not {type(function).__name__}. Pass step, not step(x, y).")
         functools.update_wrapper(self, function, updated=())
-        self.function, self.backend = function, settings.choice("backend", backend, (None, "numpy", "numba"))
+        self.function: Callable[..., R] = function
+        self.backend = settings.choice("backend", backend, (None, "numpy", "numba"))
         if backend == "numba":
             with needs_extra("fast"):
-                import numba  # noqa: F401
-                import scipy  # noqa: F401
-        self.traces = 0
-        self.eager_calls = 0  # Calls whose values took a path that the program does not have.
-        self._replays: list[Replay] = []
-        self._just_ran: Replay | None = None
-        self._retraces = 0
-        self._lock = threading.Lock()
+                _import_kernels()
+        self._cache = _Cache()
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_tracing.get() or not self._lock.acquire(False):  # A program's buffers serve one call at a time.
+    @property
+    def traces(self) -> int:
+        """How many programs have been made."""
+        return self._cache.traces
+
+    @property
+    def eager_calls(self) -> int:
+        """How many calls ran the function itself, as their values took a path that the program does not have."""
+        return self._cache.eager_calls
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if is_tracing.get():
             return self.function(*args, **kwargs)
+        cache, result = self._cache, MISS
         try:
-            self._just_ran = None
-            for replay in self._replays:
-                if (result := replay.run(args, kwargs)) is not MISS:
-                    break
-            else:
-                return self._first_call(args, kwargs)
-            self._retraces = 0
-            if replay is not self._replays[0]:
-                self._replays.insert(0, self._replays.pop(self._replays.index(replay)))
-            if replay.calls_until_kernels:
-                replay.count_call()
-            if result is EAGER:
-                return self._eagerly(replay, args, kwargs)
-            self._just_ran = replay if replay.keeps_guards else None
-            return result
-        finally:
-            self._lock.release()
+            # A program's buffers serve one call at a time, so any other runs eagerly. Only this call has this dict.
+            if not _ERRORS.raises() and cache.caller.setdefault(0, kwargs) is kwargs:
+                cache.just_ran = None
+                for replay in cache.replays:
+                    if (result := replay.run(args, kwargs)) is not MISS:
+                        break
+                if result is MISS:
+                    result = self._first_call(args, kwargs)
+                elif result is EAGER or replay.calls_until_kernels or cache.retraces or replay is not cache.replays[0]:
+                    result = self._noted(replay, result, args, kwargs)
+                else:
+                    cache.just_ran = replay
+                del cache.caller[0]
+                return result  # type: ignore[no-any-return]
+        except BaseException:
+            if cache.caller.get(0) is kwargs:
+                del cache.caller[0]
+            raise
+        cache.eager_calls += 1
+        return self.function(*args, **kwargs)
 
-    def _call_unguarded(self, *arrays: Any) -> Any:
+    def again(self, *arrays: Any) -> R:
         """A call that checks only the shapes, for a caller who knows that nothing has changed since the last."""
-        result = self._just_ran.run(arrays, {}, skips_guards=True) if self._just_ran else MISS
-        return self(*arrays) if result is MISS or result is EAGER else result
+        replay = self._cache.just_ran
+        result = replay.run(arrays, {}, skips_guards=True) if replay and replay.keeps_guards else MISS
+        return self(*arrays) if result is MISS or result is EAGER else result  # type: ignore[call-arg]
 
-    def _eagerly(self, replay: Replay, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _noted(self, replay: Replay, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The rest of a call that found its program, where there is more to do than to return."""
+        cache = self._cache
+        cache.retraces = 0
+        cache.replays = [replay, *[other for other in cache.replays if other is not replay]]
+        if replay.calls_until_kernels:
+            replay.count_call()
+        if result is EAGER:
+            return self._eagerly(replay.recording, args, kwargs)
+        cache.just_ran = replay
+        return result
+
+    def _eagerly(self, recording: Recording, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A check failed, and nothing has been changed yet. The function itself has the right error or result."""
-        self.eager_calls += 1
-        with replay.inputs.restored_on_error(args, kwargs):
+        self._cache.eager_calls += 1
+        before = recording.snapshot(args, kwargs)
+        try:
             return self.function(*args, **kwargs)
+        except BaseException:
+            before.restore()
+            raise
 
     def _first_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if any(type(t._node) is Node and t._is_recorded() for t in leaves((args, kwargs), Tensor)):
-            self.eager_calls += 1  # The caller is differentiating through this call.
+        if is_grad_enabled() and not all(t.is_leaf for t in tree.leaves((args, kwargs), Tensor)):
+            self._cache.eager_calls += 1  # The caller is differentiating through this call.
             return self.function(*args, **kwargs)
-        self._retraces += 1
-        if self._retraces > _RETRACES_IN_A_ROW and self._replays:
+        recording = record(self.function, args, kwargs)
+        failure, replays = recording.failure, self._cache.replays
+        self._cache.retraces = 0 if isinstance(failure, CheckFailed) else self._cache.retraces + 1
+        is_hopeless = self._cache.retraces > _RETRACES_IN_A_ROW
+        if failure is not None:
+            if isinstance(failure, CompileError) or is_hopeless:
+                self._cache.retraces = 0
+                raise recording.refusal() from failure
+            return self._eagerly(recording, args, kwargs)
+        if is_hopeless and replays:
             raise CompileError(
                 f"This function was traced again on each of {_RETRACES_IN_A_ROW} calls, because "
-                f"{self._replays[0].culprit(args, kwargs)} keeps changing. Pass a changing number as a NumPy "
+                f"{replays[0].culprit(args, kwargs)} keeps changing. Pass a changing number as a NumPy "
                 "scalar or a Tensor, pass changing data as an argument, and keep shapes the same."
             )
-        recording = record(self.function, args, kwargs)
-        if recording.failure is not None:
-            self.eager_calls += 1
-            with recording.inputs.restored_on_error(args, kwargs):
-                result = self.function(*args, **kwargs)
-                if isinstance(recording.failure, CheckFailed):
-                    self._retraces = 0
-                    return result
-                raise recording.refusal() from recording.failure
 
-        replay = self._add(recording)
-        result = replay.run(args, kwargs)
+        result = self._add(recording).run(args, kwargs)
         if result is EAGER or result is MISS:
-            return self._eagerly(replay, args, kwargs)
+            return self._eagerly(recording, args, kwargs)
         if not recording.is_steady:  # An optimizer's first step creates its state. Prepare for the steps after it.
             with contextlib.suppress(CompileError):
                 if (following := record(self.function, args, kwargs)).failure is None and following.is_steady:
@@ -123,23 +185,35 @@ class Compiled:
         return result
 
     def _add(self, recording: Recording) -> Replay:
-        self.traces += 1
-        wants_kernels = self.backend == "numba" or (self.backend is None and has_fast_extra())
-        is_first = not any(replay.recording.is_steady for replay in self._replays)
+        cache = self._cache
+        wants_kernels = self.backend != "numpy" and len(recording.instructions) <= LONGEST_FOR_KERNELS and has_kernels()
+        is_first = not any(replay.recording.is_steady for replay in cache.replays)
         now = wants_kernels and recording.is_steady and (self.backend == "numba" or is_first)
         wait = _CALLS_BEFORE_KERNELS if wants_kernels and not now else 0
         replay = Replay(recording, kernels=now, calls_until_kernels=wait)
-        self._replays[:] = [replay, *self._replays[: _PROGRAMS_KEPT - 1]]
+        cache.replays, cache.traces = [replay, *cache.replays[: _PROGRAMS_KEPT - 1]], cache.traces + 1
         return replay
 
+    @overload
+    def __get__(self, instance: None, owner: Any = None) -> Self: ...
+    @overload
+    def __get__(self: Compiled[Concatenate[S, Q], R], instance: S, owner: Any = None) -> Callable[Q, R]: ...
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         """So that it can decorate a method."""
-        return self if instance is None else functools.partial(self, instance)
+        return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        name = getattr(self, "__qualname__", "")
-        is_global = getattr(sys.modules.get(self.__module__), name, None) is self and self.__module__ != "__main__"
-        return name if is_global else (Compiled, (self.function, self.backend))
+        return importable_name(self) or (Compiled, (self.function, self.backend))
 
     def __str__(self) -> str:
-        return self._replays[0].listing() if self._replays else "# Not traced yet: call it once."
+        return self._cache.replays[0].listing() if self._cache.replays else "# Not traced yet: call it once."
+
+
+class _Cache:
+    """What changes as a compiled function is used. It is kept apart, so that one can be called from inside another."""
+
+    def __init__(self) -> None:
+        self.replays: list[Replay] = []  # The latest to be used comes first.
+        self.just_ran: Replay | None = None
+        self.caller: dict[int, object] = {}
+        self.traces = self.eager_calls = self.retraces = 0

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.compiler.program import CheckFailed, Variable, is_named_tuple
+from minigrad import tree
+from minigrad.compiler.program import CheckFailed, Variable
 from minigrad.randomness import generator
 
 _TAKEN = {*dir(builtins), *keyword.kwlist, "run", "args", "kwargs", "old", "new", "held", "stream", "skips_guards"}
@@ -36,23 +37,30 @@ class Namespace(dict[str, Any]):
         return self._names[id(value)]
 
     def code(self, value: Any, texts: dict[Variable, str] | None = None) -> str:
-        """An expression for a value, or for nested containers of them."""
+        """An expression for a value, or for a tree of them. `texts` has expressions to use in place of variables."""
+        return str(tree.fold(value, lambda leaf, path: self._leaf(leaf, texts or {}), self._container))
+
+    def _container(self, container: Any, items: list[str], path: tree.Path) -> str:
+        kind = type(container)
+        if isinstance(container, dict):
+            text = "{" + ", ".join(f"{self.code(key)}: {item}" for key, item in zip(container, items)) + "}"
+            return text if kind is dict else f"{self.name(kind, kind.__name__)}({text})"
+        if kind is tuple:
+            return f"({', '.join(items)}{',' * (len(items) == 1)})"
+        return (
+            f"[{', '.join(items)}]" if kind is list else f"{self.name(kind, kind.__name__)}._make([{', '.join(items)}])"
+        )
+
+    def _leaf(self, value: Any, texts: dict[Variable, str]) -> str:
         kind = type(value)
         if kind is Variable:
-            return texts.pop(value, value.name) if texts else value.name
+            return texts.pop(value, str(value.name))
         if kind is Code:
             return str(value)
         if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
             return repr(value)
-        if kind is dict:
-            return "{" + ", ".join(f"{self.code(key)}: {self.code(item, texts)}" for key, item in value.items()) + "}"
-        if kind in (tuple, list, slice) or is_named_tuple(kind):
-            parts = (value.start, value.stop, value.step) if kind is slice else value
-            items = ", ".join(self.code(item, texts) for item in parts)
-            if kind is tuple:
-                return f"({items}{',' * (len(value) == 1)})"
-            maker = "slice" if kind is slice else self.name(kind, kind.__name__) if kind is not list else None
-            return f"{maker}({items})" if maker else f"[{items}]"
+        if kind is slice:
+            return f"slice{self.code((value.start, value.stop, value.step))}"
         if isinstance(value, np.dtype) and value.isnative and getattr(np, value.name, None) is value.type:
             return f"np.{value.name}"
         return "..." if value is Ellipsis else self.name(value)
@@ -79,7 +87,7 @@ def fits(expression: str, variable: Variable, names: Namespace) -> str:
     kind = f"type({expression}) is {names.name(variable.kind, variable.kind.__name__)}"
     if not variable.is_array:
         return kind
-    if not variable.shape:  # A 0-d array and a NumPy scalar give the same results.
+    if not variable.shape and variable.dtype.kind == "f":  # An optimizer turns a 0-d array into a NumPy scalar.
         kind = f"isinstance({expression}, {names.name(_ARRAYS)})"
     dtype = names.name(variable.dtype, "d")
     return f"{kind} and {expression}.shape == {variable.shape} and {expression}.dtype == {dtype}"

@@ -2,57 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from minigrad.arrays import Array
-from minigrad.ops.op import Function, Settings, holds
+from minigrad import tree
+from minigrad.arrays import Function, Settings
+from minigrad.ops import facade
+from minigrad.ops.facade import OPERATORS
+from minigrad.ops.guard import Guarded
+from minigrad.ops.stand_in import holds
 from minigrad.randomness import generator
 
-# Python's operators, with the symbol and the ufunc of each.
-OPERATORS: dict[Any, tuple[str, np.ufunc]] = {
-    operator.add: ("+", np.add),
-    operator.sub: ("-", np.subtract),
-    operator.mul: ("*", np.multiply),
-    operator.truediv: ("/", np.divide),
-    operator.floordiv: ("//", np.floor_divide),
-    operator.mod: ("%", np.remainder),
-    operator.pow: ("**", np.power),
-    operator.matmul: ("@", np.matmul),
-    operator.and_: ("&", np.bitwise_and),
-    operator.or_: ("|", np.bitwise_or),
-    operator.xor: ("^", np.bitwise_xor),
-    operator.lt: ("<", np.less),
-    operator.le: ("<=", np.less_equal),
-    operator.gt: (">", np.greater),
-    operator.ge: (">=", np.greater_equal),
-    operator.eq: ("==", np.equal),
-    operator.ne: ("!=", np.not_equal),
-    operator.neg: ("-", np.negative),
-    operator.pos: ("+", np.positive),
-    operator.invert: ("~", np.invert),
-    operator.abs: ("abs", np.absolute),
-}
-
-
-def reshape(x: Array, shape: Any) -> Array:
-    return x.reshape(shape)
-
-
-def transpose(x: Array, axes: Any) -> Array:
-    return x.transpose(axes)
-
-
-def astype(x: Array, dtype: Any) -> Array:
-    return x.astype(dtype)
-
-
-VIEWS = {reshape, transpose, operator.getitem, np.broadcast_to, np.flip}
+VIEWS = {facade.reshape, facade.transpose, operator.getitem, np.broadcast_to, np.flip}
 
 
 class Variable:
@@ -88,9 +55,9 @@ class Instruction:
     is_view: bool = False  # The result shares memory with an argument.
     shape_may_vary: bool = False  # Nothing says that values do not decide the result's shape.
 
-    @property
+    @functools.cached_property
     def variables(self) -> list[Variable]:
-        return leaves((self.args, self.options), Variable)
+        return tree.leaves((self.args, self.options), Variable)
 
     @property
     def ufunc(self) -> Any:
@@ -121,8 +88,14 @@ class Instruction:
         if not self.shape_may_vary:
             return False
         module = str(getattr(self.function, "__module__", ""))
-        is_given_code = any(callable(each) and not isinstance(each, type) for each in leaves((self.args, self.options)))
-        return is_given_code or not module.startswith(("numpy", "_operator", "minigrad.compiler"))
+        is_given_code = any(
+            callable(each) and not isinstance(each, type) for each in tree.leaves((self.args, self.options))
+        )
+        return (
+            is_given_code
+            or isinstance(self.function, Guarded)
+            or not module.startswith(("numpy", "_operator", "minigrad"))
+        )
 
 
 class CheckFailed(BaseException):
@@ -147,30 +120,3 @@ def without_dead_work(instructions: list[Instruction], results: Iterable[Variabl
             needed.update(instruction.variables)
             kept.append(instruction)
     return kept[::-1]
-
-
-def is_named_tuple(kind: type) -> bool:
-    return issubclass(kind, tuple) and hasattr(kind, "_make")
-
-
-def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
-    """The same tuples, lists, dicts and slices, with `function` applied to everything else in them."""
-    kind: Any = type(tree)
-    if kind is dict:
-        return {key: mapped(function, item) for key, item in tree.items()}
-    if kind is slice:
-        return slice(*mapped(function, (tree.start, tree.stop, tree.step)))
-    if kind is tuple or kind is list:
-        return kind([mapped(function, item) for item in tree])
-    if is_named_tuple(kind):
-        return kind._make([mapped(function, item) for item in tree])
-    return function(tree)
-
-
-def leaves(tree: Any, kind: Any = object) -> list[Any]:
-    of = type(tree)
-    if of is dict or of is slice:
-        tree = tree.values() if of is dict else (tree.start, tree.stop, tree.step)
-    elif of is not tuple and of is not list and not is_named_tuple(of):
-        return [tree] if isinstance(tree, kind) else []
-    return [leaf for item in tree for leaf in leaves(item, kind)]

@@ -3,44 +3,36 @@
 import math
 from typing import Any
 
-from minigrad import settings
-from minigrad.autograd.tensor import Tensor
+from minigrad import ops, settings
+from minigrad.autograd import Tensor, as_tensor
 from minigrad.errors import SettingError
 from minigrad.nn.layers import as_float
 from minigrad.nn.module import Module
-from minigrad.ops import elementwise, neural, normal
-from minigrad.ops import softmax as softmax_ops
-from minigrad.ops.op import Op
-
-
-def _run(op: Op, x: Any, **options: Any) -> Tensor:
-    x = as_float(x)
-    return x._apply(op, (x,), options)  # type: ignore[no-any-return]
 
 
 def sigmoid(x: Any) -> Tensor:
     """1 / (1 + exp(-x))."""
-    return _run(elementwise.sigmoid, x)
+    return ops.sigmoid(as_float(x))
 
 
 def tanh(x: Any) -> Tensor:
     """The hyperbolic tangent."""
-    return _run(elementwise.tanh, x)
+    return as_float(x).tanh()
 
 
 def relu(x: Any) -> Tensor:
     """max(x, 0). Its derivative at 0 is 0."""
-    return _run(neural.relu, x)
+    return ops.relu(as_float(x))
 
 
 def leaky_relu(x: Any, negative_slope: float = 0.01) -> Tensor:
     """x above 0, and `negative_slope * x` elsewhere. Its derivative at 0 is `negative_slope`."""
-    return _run(neural.leaky_relu, x, slope=settings.number("negative_slope", negative_slope))
+    return ops.leaky_relu(as_float(x), slope=settings.number("negative_slope", negative_slope))
 
 
 def elu(x: Any, alpha: float = 1.0) -> Tensor:
     """x above 0, and alpha * (exp(x) - 1) elsewhere."""
-    return _run(neural.elu, x, alpha=settings.number("alpha", alpha))
+    return ops.elu(as_float(x), alpha=settings.number("alpha", alpha))
 
 
 def silu(x: Any) -> Tensor:
@@ -53,7 +45,7 @@ def gelu(x: Any, approximate: str = "none") -> Tensor:
     """x * Φ(x), where Φ is the normal distribution function. "tanh" gives the common approximation."""
     h = as_float(x)
     if settings.choice("approximate", approximate, ("none", "tanh")) == "none":
-        return _run(normal.normal_cdf, h) * h
+        return h * ops.normal_cdf(h)
     scale = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2u).
     return sigmoid(h * (scale + scale * 0.044715 * h**2)) * h
 
@@ -64,18 +56,18 @@ def softplus(x: Any, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     if beta == 0:
         raise SettingError("softplus divides by beta, so it cannot be 0.")
     if beta == 1:
-        return _run(neural.softplus, x, threshold=threshold)
-    return _run(neural.softplus, as_float(x) * beta, threshold=threshold) / beta
+        return ops.softplus(as_float(x), threshold=threshold)
+    return as_tensor(ops.softplus(as_float(x) * beta, threshold=threshold)) / beta
 
 
 def softmax(x: Any, axis: int = -1) -> Tensor:
     """exp(x), scaled to add up to 1 along an axis. A row that is all -inf gives zeros."""
-    return _run(softmax_ops.softmax, x, axis=axis)
+    return ops.softmax(as_float(x), axis=axis)
 
 
 def log_softmax(x: Any, axis: int = -1) -> Tensor:
     """log(softmax(x)), without overflow or underflow."""
-    return _run(softmax_ops.log_softmax, x, axis=axis)
+    return ops.log_softmax(as_float(x), axis=axis)
 
 
 class Sigmoid(Module):

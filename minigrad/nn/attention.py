@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from minigrad import settings
-from minigrad.arrays import broadcasts_to
-from minigrad.autograd.tensor import Tensor, as_tensor
+from minigrad import ops, settings
+from minigrad.arrays import Shape, broadcasts_to
+from minigrad.autograd import Tensor, as_tensor
 from minigrad.errors import DTypeError, SettingError, ShapeError
 from minigrad.nn.activations import softmax
 from minigrad.nn.layers import as_float, dropout
+from minigrad.ops import plain
 
 
 def scaled_dot_product_attention(
@@ -37,19 +38,25 @@ def scaled_dot_product_attention(
         )
     if is_causal and attn_mask is not None:
         raise SettingError("Give attn_mask or is_causal=True, not both. To combine them, use np.tril on the mask.")
-    scores = (q * (1 / math.sqrt(q.shape[-1]) if scale is None else settings.number("scale", scale))) @ k.mT
+    scaled = q * (1 / math.sqrt(q.shape[-1]) if scale is None else settings.number("scale", scale))
     if is_causal:
         attn_mask = np.tri(q.shape[-2], k.shape[-2], dtype=bool)
-    if attn_mask is not None:
-        scores = scores + _additive(as_tensor(attn_mask), scores)
-    return dropout(softmax(scores), dropout_p) @ v
+    if attn_mask is None:
+        return dropout(softmax(scaled @ k.mT), dropout_p) @ v
+
+    mask = _checked(as_tensor(attn_mask), (*np.broadcast_shapes(q.shape[:-2], k.shape[:-2]), q.shape[-2], k.shape[-2]))
+    is_allowed = plain(mask) if mask.dtype.kind == "b" else plain(mask) != -np.inf
+    # Padding may hold anything, and a weight of 0 does not remove a NaN. So zero the positions that no query sees.
+    is_seen = np.expand_dims(np.atleast_2d(is_allowed).any(-2), -1)
+    scores: Any = scaled @ ops.keep(k, is_seen).mT
+    if mask.dtype.kind == "f":
+        scores = scores + as_tensor(mask, q.dtype)
+    return dropout(softmax(np.where(is_allowed, scores, -np.inf)), dropout_p) @ ops.keep(v, is_seen)
 
 
-def _additive(mask: Tensor, scores: Tensor) -> Any:
-    if not broadcasts_to(mask.shape, scores.shape):
-        raise ShapeError(f"attn_mask has shape {mask.shape}, which does not broadcast to {scores.shape}.")
-    if mask.dtype.kind == "b":
-        return np.where(mask._data, scores.dtype.type(0), scores.dtype.type(-np.inf))
-    if mask.dtype.kind != "f":
+def _checked(mask: Tensor, scores: Shape) -> Tensor:
+    if not broadcasts_to(mask.shape, scores):
+        raise ShapeError(f"attn_mask has shape {mask.shape}, which does not broadcast to {scores}.")
+    if mask.dtype.kind not in "bf":
         raise DTypeError("An integer attn_mask is ambiguous. Use .astype(bool) to select, or floats to add.")
-    return as_tensor(mask, scores.dtype)
+    return mask

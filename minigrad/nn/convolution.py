@@ -6,14 +6,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from minigrad import settings
+from minigrad import ops, settings
 from minigrad.arrays import Shape
-from minigrad.autograd.tensor import Tensor, as_tensor
+from minigrad.autograd import Tensor, as_tensor
 from minigrad.errors import SettingError, ShapeError
 from minigrad.nn.layers import as_float, uniform_parameter
 from minigrad.nn.module import Module
-from minigrad.ops import assemble, windows
-from minigrad.ops.windows import Window
+from minigrad.ops import Window
 
 Size: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = tuple[tuple[int, int], ...]
@@ -52,13 +51,13 @@ def _patches(name: str, x: Tensor, window: Window, padding: Padding, fill: float
         raise ShapeError(f"{name} expects (batch, {layout}) or ({layout}), but got shape {x.shape}.")
     padded = x[None] if x.ndim == axes + 1 else x
     if any(map(any, padding)):
-        padded = assemble.pad(padded, widths=((0, 0), (0, 0), *padding), value=fill)
-    if min(windows.positions(window, padded.shape[2:])) < 1:
+        padded = ops.pad(padded, widths=((0, 0), (0, 0), *padding), value=fill)
+    if min(window.positions(padded.shape[2:])) < 1:
         raise ShapeError(
             f"{name}'s kernel {window.size} with dilation {window.dilation} does not fit in shape {x.shape}. "
             "Use a smaller kernel or more padding."
         )
-    return windows.unfold(padded, window=window)  # type: ignore[no-any-return]
+    return ops.unfold(padded, window=window)
 
 
 def _batched_like(x: Tensor, axes: int, out: Tensor) -> Tensor:
@@ -87,7 +86,7 @@ def _conv(
         bias = as_tensor(bias, weight.dtype)
         if bias.shape != (outputs,):
             raise ShapeError(f"{name} with {outputs} outputs needs a bias of shape ({outputs},), not {bias.shape}.")
-    return _batched_like(x, axes, windows.filtered(patches, weight, bias, groups=groups))
+    return _batched_like(x, axes, ops.filtered(patches, weight, bias, groups=groups))
 
 
 def conv1d(
@@ -169,9 +168,11 @@ def _pooling(kernel_size: Size, stride: Size | None, padding: Size, dilation: Si
 
 def max_pool2d(x: Any, kernel_size: Size, stride: Size | None = None, padding: Size = 0, dilation: Size = 1) -> Tensor:
     """The maximum of each window. The stride defaults to the kernel's size."""
-    x = as_float(x)
-    patches = _patches("MaxPool2d", x, *_pooling(kernel_size, stride, padding, dilation), fill=-np.inf)
-    return _batched_like(x, 2, windows.best_tap(patches))
+    x, (window, widths) = as_float(x), _pooling(kernel_size, stride, padding, dilation)
+    patches, is_padding = _patches("MaxPool2d", x, window, widths, fill=-np.inf), None
+    if any(map(any, widths)):
+        is_padding = _patches("MaxPool2d", Tensor(np.zeros((1, *x.shape[-2:]), bool)), window, widths, fill=True)
+    return _batched_like(x, 2, ops.best_tap(patches, is_padding))
 
 
 def avg_pool2d(
@@ -179,10 +180,10 @@ def avg_pool2d(
 ) -> Tensor:
     """The mean of each window. The stride defaults to the kernel's size."""
     x, geometry = as_float(x), _pooling(kernel_size, stride, padding, 1)
-    means = windows.mean_tap(_patches("AvgPool2d", x, *geometry))
+    means = ops.mean_tap(_patches("AvgPool2d", x, *geometry))
     if not count_include_pad:
         ones = Tensor(np.ones((1, *x.shape[-2:]), x.dtype))
-        means = means / windows.mean_tap(_patches("AvgPool2d", ones, *geometry))
+        means = means / ops.mean_tap(_patches("AvgPool2d", ones, *geometry))
     return _batched_like(x, 2, means)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from minigrad import settings
-from minigrad.autograd.tensor import Tensor
+from minigrad.autograd import Tensor
 from minigrad.errors import DTypeError, ShapeError
 from minigrad.randomness import generator
 

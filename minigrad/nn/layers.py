@@ -6,21 +6,20 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from minigrad import settings
+from minigrad import ops, settings
 from minigrad.arrays import FLOATS, Shape
-from minigrad.autograd.tensor import Tensor, as_tensor
+from minigrad.autograd import Tensor, as_tensor
 from minigrad.errors import DataError, DTypeError, ShapeError
 from minigrad.nn import init
 from minigrad.nn.module import Module, Parameter
-from minigrad.ops import linalg
-from minigrad.ops.op import holds
+from minigrad.ops import holds, plain
 from minigrad.randomness import generator
 
 
 def as_float(data: Any) -> Tensor:
     """Data as a float Tensor: float32 and float64 stay, and whole numbers become float64."""
     tensor = as_tensor(data)
-    if tensor._data.dtype in FLOATS:
+    if tensor.dtype in FLOATS:
         return tensor
     if tensor.dtype.kind == "c":
         raise DTypeError("The data is complex. Pass its real and imaginary parts as separate numbers.")
@@ -36,15 +35,15 @@ def uniform_parameter(shape: Shape, inputs: int, dtype: Any) -> Parameter:
 def linear(x: Any, weight: Any, bias: Any = None) -> Tensor:
     """x @ weight.T + bias, with `weight` laid out (outputs, inputs)."""
     weight = as_float(weight)
-    dtype, shape = weight._data.dtype, weight._data.shape
-    x = as_tensor(x, dtype)
-    if len(shape) != 2 or x._data.shape[-1:] != shape[1:]:
-        raise _wrong_features(x.shape, shape)
+    dtype, shape = weight.dtype, weight.shape
+    inputs = as_tensor(x, dtype)
+    if len(shape) != 2 or inputs.shape[-1:] != shape[1:]:
+        raise _wrong_features(inputs.shape, shape)
     if bias is not None:
         bias = as_tensor(bias, dtype)
-        if bias._data.shape != shape[:1]:
+        if bias.shape != shape[:1]:
             raise ShapeError(f"A weight of shape {shape} needs a bias of shape {shape[:1]}, not {bias.shape}.")
-    return Tensor._apply(x, linalg.linear, (x, weight, bias), {})
+    return ops.linear(inputs, weight, bias)
 
 
 def _wrong_features(shape: Shape, weight: Shape) -> ShapeError:
@@ -80,7 +79,7 @@ class Linear(Module):
 
 def embedding(indices: Any, weight: Any, padding_idx: int | None = None) -> Tensor:
     """The rows of `weight` at `indices`. The row at `padding_idx` gets no gradient."""
-    weight, indices = as_float(weight), as_tensor(indices)._data
+    weight, indices = as_float(weight), plain(as_tensor(indices))
     if weight.ndim != 2:
         raise ShapeError(f"An embedding's weight has shape (rows, features), but this one has {weight.shape}.")
     valid = (indices >= 0) & (indices < len(weight))
@@ -92,7 +91,7 @@ def embedding(indices: Any, weight: Any, padding_idx: int | None = None) -> Tens
             f"but its rows are the whole numbers from 0 to {len(weight) - 1}."
         )
     indices = indices.astype(np.intp)
-    rows = weight[indices].copy()
+    rows = np.take(weight, indices, 0)
     if padding_idx is None:
         return as_tensor(rows)
     is_padding = indices == normalize_axis_index(padding_idx, len(weight))

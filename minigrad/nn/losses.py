@@ -4,23 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from minigrad import settings
+from minigrad import ops, settings
 from minigrad.arrays import Array, Shape, broadcasts_to
-from minigrad.autograd.tensor import Tensor, as_tensor
+from minigrad.autograd import Tensor, as_tensor, is_grad_enabled
 from minigrad.errors import DataError, ShapeError
-from minigrad.nn.activations import log_softmax, softplus
+from minigrad.nn.activations import log_softmax
 from minigrad.nn.layers import as_float
 from minigrad.nn.module import Module
-from minigrad.ops import elementwise, neural, quick, reduce
-from minigrad.ops.op import holds
-
-_REDUCTIONS = ("mean", "sum", "none")
-
-
-def _reduced(losses: Tensor, reduction: str) -> Tensor:
-    if settings.choice("reduction", reduction, _REDUCTIONS) == "none":
-        return losses
-    return losses._apply(reduce.mean if reduction == "mean" else reduce.sum, (losses,), {})
+from minigrad.nn.reduction import REDUCTIONS, divisor, noted, reduced
+from minigrad.ops import holds, plain
 
 
 def _differ_by_a_column(a: Shape, b: Shape) -> bool:
@@ -30,8 +22,8 @@ def _differ_by_a_column(a: Shape, b: Shape) -> bool:
 def _paired(prediction: Any, target: Any) -> tuple[Tensor, Tensor]:
     """Both in one shape and dtype. (N, 1) and (N,) pair up; nothing is broadcast."""
     prediction = as_float(prediction)
-    target, shape = as_tensor(target, prediction._data.dtype), prediction._data.shape
-    if target._data.shape == shape:
+    target, shape = as_tensor(target, prediction.dtype), prediction.shape
+    if target.shape == shape:
         return prediction, target
     if not _differ_by_a_column(shape, target.shape):
         raise ShapeError(
@@ -44,15 +36,15 @@ def _paired(prediction: Any, target: Any) -> tuple[Tensor, Tensor]:
 def _weighted(losses: Tensor, weight: Any, reduction: str) -> Tensor:
     """With weights, the mean divides by their sum."""
     if weight is None:
-        return _reduced(losses, reduction)
+        return reduced(losses, reduction)
     losses, weight = _paired(losses, weight)
-    return (losses * weight).sum() / weight.sum() if reduction == "mean" else _reduced(losses * weight, reduction)
+    return reduced(losses * weight, reduction, weight.sum())
 
 
 def mse_loss(prediction: Any, target: Any, *, reduction: str = "mean", weight: Any = None) -> Tensor:
     """(prediction - target)². The mean is over every element, and has no factor of ½."""
     prediction, target = _paired(prediction, target)
-    return _weighted(elementwise.square(prediction - target), weight, reduction)
+    return _weighted(as_tensor(np.square(prediction - target)), weight, reduction)
 
 
 def l1_loss(prediction: Any, target: Any, *, reduction: str = "mean", weight: Any = None) -> Tensor:
@@ -67,14 +59,16 @@ def huber_loss(
     """Half the squared error up to `delta`, and a straight line beyond."""
     prediction, target = _paired(prediction, target)
     delta = settings.number("delta", delta, low=1e-300)
-    losses = neural.huber(prediction - target, delta=delta)
-    return _reduced(losses if weight is None else losses * _paired(losses, weight)[1], reduction)
+    losses = ops.huber(prediction - target, delta=delta)
+    return reduced(losses if weight is None else losses * _paired(losses, weight)[1], reduction)
 
 
 def _check_probabilities(values: Tensor, what: str, remedy: str) -> None:
-    outside = (values._data < 0) | (values._data > 1)
+    outside = (plain(values) < 0) | (plain(values) > 1)
     if not holds(~outside):
-        raise DataError(f"{what} must lie between 0 and 1, but one is {np.extract(outside, values._data)[0]}. {remedy}")
+        raise DataError(
+            f"{what} must lie between 0 and 1, but one is {np.extract(outside, plain(values))[0]}. {remedy}"
+        )
 
 
 def _binary(prediction: Any, target: Any) -> tuple[Tensor, Tensor]:
@@ -96,14 +90,17 @@ def binary_cross_entropy(probability: Any, target: Any, weight: Any = None, *, r
     """-target * log(probability) - (1 - target) * log(1 - probability)."""
     p, target = _binary(probability, target)
     _check_probabilities(p, "BCELoss's predictions", "For logits, use BCEWithLogitsLoss.")
-    is_zero, is_one = p._data == 0, p._data == 1
-    if not holds(~(is_zero & (target._data > 0) | is_one & (target._data < 1))):
+    is_zero, is_one = plain(p) == 0, plain(p) == 1
+    missed = is_zero * plain(target) + is_one * (1 - plain(target))  # The share of a target that p rules out.
+    if is_grad_enabled() and not holds(missed == 0):
         raise DataError(
             "A wrong prediction has rounded to exactly 0 or 1, so its loss and gradient are lost. "
             "Drop the final sigmoid and use BCEWithLogitsLoss, which is exact for any logit."
         )
-    losses = neural.log_loss(p, target)
-    return _reduced(losses if weight is None else losses * _weights(weight, p, "weight"), reduction)
+    losses = ops.log_loss(p, target)
+    if not is_grad_enabled():  # No gradient is at stake, so take PyTorch's value: log(0) counts as -100.
+        losses = losses + 100 * missed
+    return reduced(losses if weight is None else losses * _weights(weight, p, "weight"), reduction)
 
 
 def binary_cross_entropy_with_logits(
@@ -111,17 +108,17 @@ def binary_cross_entropy_with_logits(
 ) -> Tensor:
     """`binary_cross_entropy(sigmoid(logits), target)`, exact however large the logits are."""
     z, target = _binary(logits, target)
-    surprise = softplus(-z, threshold=np.inf)
+    losses = ops.logistic_loss(z, target)
     if pos_weight is not None:
-        surprise = surprise * (1 + (_weights(pos_weight, z, "pos_weight") - 1) * target)
-    losses = (1 - target) * z + surprise
-    return _reduced(losses if weight is None else losses * _weights(weight, z, "weight"), reduction)
+        if_positive = ops.logistic_loss(ops.keep(z, (plain(target) > 0) | (plain(z) > -np.inf)), np.ones_like(target))
+        losses = losses + (_weights(pos_weight, z, "pos_weight") - 1) * target * if_positive
+    return reduced(losses if weight is None else losses * _weights(weight, z, "weight"), reduction)
 
 
 def _class_axis(scores: Tensor) -> int:
-    if scores._data.ndim == 0:
+    if scores.ndim == 0:
         raise ShapeError("A classifier's output needs one score per class, as (N, classes), but it is a scalar.")
-    return min(1, scores._data.ndim - 1)
+    return min(1, scores.ndim - 1)
 
 
 def _one_hot(labels: Array, shape: Shape, axis: int, ignore_index: int) -> tuple[Array, Array]:
@@ -133,10 +130,11 @@ def _one_hot(labels: Array, shape: Shape, axis: int, ignore_index: int) -> tuple
             "The classes go on axis 1, after the batch."
         )
     labels = labels.reshape((*shape[:axis], 1, *shape[axis + 1 :]))
-    chosen, ignored = quick.one_hot(labels, classes, axis), labels == ignore_index
+    chosen = labels == np.arange(classes).reshape((classes,) + (1,) * (len(shape) - axis - 1))
+    ignored = labels == ignore_index
     if 0 <= ignore_index < classes:
-        chosen &= ~ignored
-    used = np.count_nonzero(chosen)
+        chosen = chosen & ~ignored
+    used = np.intp(0) + np.count_nonzero(chosen)
     if not holds(used + np.count_nonzero(ignored) == labels.size):
         wrong = labels[~(chosen.any(axis, keepdims=True) | ignored)][0]
         hint = "For one output, use BCEWithLogitsLoss." if classes == 1 else "Number the classes from 0."
@@ -154,18 +152,18 @@ def _class_weights(weight: Any, scores: Tensor, axis: int) -> Tensor:
 def _label_loss(
     log_p: Tensor, labels: Tensor, weight: Any, ignore_index: int, reduction: str, smoothing: float = 0.0
 ) -> Tensor:
-    axis, dtype = _class_axis(log_p), log_p._data.dtype
-    chosen, used = _one_hot(labels._data, log_p._data.shape, axis, ignore_index)
-    total = elementwise.cast(used, dtype)
+    axis, dtype = _class_axis(log_p), log_p.dtype
+    chosen, used = _one_hot(plain(labels), log_p.shape, axis, ignore_index)
+    total = used.astype(dtype)
     if weight is not None:
         weight = _class_weights(weight, log_p, axis)
         log_p, total = log_p * weight, (weight * chosen).sum()
     elif reduction == "mean" and not smoothing:
-        return log_p._apply(neural.pick, (log_p, chosen, -total), {})
-    losses = -elementwise.keep(log_p, chosen).sum(axis)
+        return noted(ops.pick(log_p, chosen, -divisor(total)), total)
+    losses = -ops.keep(log_p, chosen).sum(axis)
     if smoothing:
-        losses = (1 - smoothing) * losses - smoothing * elementwise.keep(log_p.mean(axis), chosen.any(axis))
-    return losses.sum() / total if reduction == "mean" else _reduced(losses, reduction)
+        losses = (1 - smoothing) * losses - smoothing * ops.keep(log_p.mean(axis), chosen.any(axis))
+    return reduced(losses, reduction, total)
 
 
 def nll_loss(
@@ -192,7 +190,7 @@ def cross_entropy(
     axis = _class_axis(logits)
     smoothing = label_smoothing and settings.number("label_smoothing", label_smoothing, 0, 1)
     log_p = log_softmax(logits, axis)
-    if target._data.shape != logits._data.shape or logits.shape[axis] == 1:
+    if target.shape != logits.shape or logits.shape[axis] == 1:
         return _label_loss(log_p, target, weight, ignore_index, reduction, smoothing)
 
     target = as_tensor(target, logits.dtype)
@@ -201,13 +199,13 @@ def cross_entropy(
         target = (1 - smoothing) * target + smoothing / logits.shape[axis]
     if weight is not None:
         target = target * _class_weights(weight, logits, axis)
-    counted = (target._data != 0) | (log_p._data != -np.inf)  # An impossible class may have probability 0.
-    return _reduced(-(elementwise.keep(log_p, counted) * target).sum(axis), reduction)
+    counted = (plain(target) != 0) | (plain(log_p) != -np.inf)  # An impossible class may have probability 0.
+    return reduced(-(ops.keep(log_p, counted) * target).sum(axis), reduction)
 
 
 class _Loss(Module):
     def __init__(self, *, reduction: str = "mean") -> None:
-        self.reduction = settings.choice("reduction", reduction, _REDUCTIONS)
+        self.reduction = settings.choice("reduction", reduction, REDUCTIONS)
 
 
 class _WeightedLoss(_Loss):

@@ -5,16 +5,20 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
-from typing import Any, Self, overload
+from typing import Any, ParamSpec, Protocol, Self, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
-from minigrad.arrays import FLOATS, to_array
-from minigrad.autograd import diagnose
-from minigrad.autograd.mode import no_grad
-from minigrad.autograd.tensor import Tensor, as_tensor
+from minigrad import tree
+from minigrad.arrays import to_array
+from minigrad.autograd import Tensor, as_tensor, no_grad
 from minigrad.errors import DTypeError, MinigradError, StateError
+from minigrad.ops import plain
+from minigrad.state import Stateful, uninterrupted
+
+P = ParamSpec("P")
+R = TypeVar("R", covariant=True)
 
 _setting_modes: ContextVar[frozenset[int]] = ContextVar("setting_modes", default=frozenset())
 
@@ -25,7 +29,9 @@ class Parameter(Tensor):
     __slots__ = ()
 
     def __init__(self, data: Any, requires_grad: bool = True, dtype: Any = None) -> None:
-        super().__init__(data.detach() if isinstance(data, Tensor) else data, requires_grad, dtype)
+        values = as_tensor(plain(data), dtype)
+        # In C order, as an update is ten times slower when a weight and its gradient are laid out differently.
+        super().__init__(values.copy() if values.ndim > 1 else values, requires_grad)
 
 
 class Buffer(Tensor):
@@ -34,24 +40,29 @@ class Buffer(Tensor):
     __slots__ = ()
 
 
-class Module:
+class _HasForward(Protocol[P, R]):
+    def forward(self, *args: P.args, **options: P.kwargs) -> R: ...
+
+
+class Module(Stateful):
     """Subclass it, keep layers and Parameters in attributes, lists or dicts, and write `forward`."""
 
     training: bool = True
+    state_attributes = ("training",)
 
     def forward(self, *args: Any, **options: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} needs a method `forward(self, x)`.")
 
-    def __call__(self, *args: Any, **options: Any) -> Any:
+    def __call__(self: _HasForward[P, R], *args: P.args, **options: P.kwargs) -> R:
         return self.forward(*args, **options)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        held = vars(self).get(name)
+        held = vars(self).get(name) if name != "training" else None
         if value is None or isinstance(value, Parameter | Buffer) or not isinstance(held, Parameter | Buffer):
             super().__setattr__(name, value)
         elif isinstance(held, Buffer):
-            buffer, tensor = Buffer(0), as_tensor(value)
-            buffer._data, buffer._node = tensor._data, tensor.copy()._node
+            buffer = Buffer(plain(value))
+            buffer[...] = value  # So that it keeps any graph.
             super().__setattr__(name, buffer)
         else:
             raise DTypeError(
@@ -103,6 +114,9 @@ class Module:
         """The modules directly inside this one."""
         return iter({id(child): child for _, child in _children(self)}.values())
 
+    def stateful_parts(self) -> Iterable[Stateful]:
+        return [member for _, member in members(self, deep=False)]
+
     # Acting on all of it.
 
     def train(self, mode: bool = True) -> Self:
@@ -135,26 +149,20 @@ class Module:
 
     def astype(self, dtype: Any) -> Self:
         """Convert the floating-point parameters and buffers in place."""
-        if np.dtype(dtype) not in FLOATS:
-            raise diagnose.cannot_require_grad(np.dtype(dtype))
         for _, tensor in self._named(Parameter | Buffer):
             if tensor.dtype.kind == "f":
-                tensor._data = tensor._data.astype(dtype)
-                tensor.grad = tensor.grad
+                tensor.astype_(dtype)
         return self
-
-    def _saved(self) -> dict[str, Tensor]:
-        return {name: member for name, member in members(self) if isinstance(member, Tensor)}
 
     def state_dict(self) -> dict[str, NDArray[Any]]:
         """Copies of the parameters and buffers, under PyTorch's keys."""
-        return {name: np.array(tensor._data, order="C") for name, tensor in self._saved().items()}
+        return {name: np.array(plain(tensor), order="C") for name, tensor in saved_tensors(self).items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Copy values in from any arrays. If anything does not fit, all of it is listed and nothing changes."""
         if not isinstance(state, Mapping):
             raise StateError(f"load_state_dict takes a dict of arrays, not {type(state).__name__}.")
-        tensors = self._saved()
+        tensors = saved_tensors(self)
         problems = [f"missing: {name}" for name in tensors if name not in state]
         problems += [f"surplus: {name}" for name in state if name not in tensors]
         loaded: dict[int, tuple[str, Any]] = {}
@@ -162,7 +170,7 @@ class Module:
             tensor = tensors[name]
             try:
                 with no_grad():
-                    values = np.asarray(to_array(state[name], tensor.dtype, name), order="C")
+                    values = to_array(state[name], tensor.dtype, name)
             except MinigradError as error:
                 problems.append(f"unreadable: {error}")
                 continue
@@ -174,18 +182,18 @@ class Module:
                 problems.append(f"conflicting: {name} and {first} are one tied weight, but their values differ")
         if problems:
             raise StateError("\n  ".join([f"This state does not fit {type(self).__name__}:", *problems]))
-        for tensor in tensors.values():
-            tensor._data = loaded[id(tensor)][1]
+
+        def assign() -> None:
+            for tensor in tensors.values():
+                tensor.data = loaded[id(tensor)][1]
+
+        uninterrupted(assign)
 
     # Printing.
 
-    def _settings(self) -> dict[str, Any]:
-        """The attributes that are plain values."""
-        return {name: value for name, value in vars(self).items() if name != "training" and _is_setting(value)}
-
     def extra_repr(self) -> str:
         """The settings to show in `repr`."""
-        return ", ".join(f"{name}={value!r}" for name, value in self._settings().items() if not name.startswith("_"))
+        return ", ".join(f"{name}={value!r}" for name, value in settings_of(self).items() if not name.startswith("_"))
 
     def __repr__(self) -> str:
         return _outline(self, ())
@@ -210,35 +218,37 @@ def set_mode(module: Module, training: bool) -> None:
     train(module, training)
 
 
+def settings_of(module: Module) -> dict[str, Any]:
+    """The attributes that are plain values: numbers, text, and tuples of those."""
+    return {name: value for name, value in vars(module).items() if name != "training" and _is_setting(value)}
+
+
 def _is_setting(value: Any) -> bool:
-    return isinstance(value, int | float | str) or (type(value) is tuple and all(map(_is_setting, value)))
+    return all(isinstance(leaf, int | float | str) for leaf in tree.leaves(value, is_branch=lambda x: type(x) is tuple))
 
 
-def members(value: Any, name: str = "", within: tuple[int, ...] = (), deep: bool = True) -> Iterator[tuple[str, Any]]:
-    """Every Module, Parameter and Buffer under `value`, by dotted name. `within` stops it going in circles."""
-    items: Iterable[tuple[Any, Any]]
-    if isinstance(value, Parameter | Buffer):
-        yield name, value
-        return
-    if id(value) in within:
-        return
-    if isinstance(value, Module):
-        yield name, value
-        items = value._attributes() if deep or not name else ()
-    elif isinstance(value, list | tuple):
-        items = enumerate(value)
-    elif isinstance(value, Mapping):
-        items = value.items()
-    else:
-        if isinstance(value, set | frozenset) and any(isinstance(item, Module | Parameter) for item in value):
-            raise StateError(f"{name} is a set, which has no order to save its layers in. Use a list or a dict.")
-        return
-    for key, item in items:
-        yield from members(item, f"{name}.{key}" if name else str(key), (*within, id(value)), deep)
+def members(value: Any, deep: bool = True, outer: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """Every Module, Parameter and Buffer under `value`, by dotted name. Only if `deep` are inner Modules opened."""
+
+    def inside(item: Any) -> tree.Branches:
+        if isinstance(item, Module):
+            return item._attributes() if deep or item is value else None
+        return tree.branches(item)
+
+    for path, item in tree.walk(value, inside, outer=outer):
+        if isinstance(item, Module | Parameter | Buffer):
+            yield ".".join(map(str, path)), item
+        elif isinstance(item, set | frozenset) and any(isinstance(each, Module | Parameter) for each in item):
+            raise StateError(f"{path[-1]} is a set, which has no order to save its layers in. Use a list or a dict.")
 
 
-def _children(module: Module, within: tuple[int, ...] = ()) -> list[tuple[str, Module]]:
-    return [(name, each) for name, each in members(module, "", within, deep=False) if name and isinstance(each, Module)]
+def saved_tensors(module: Module) -> dict[str, Tensor]:
+    """The parameters and buffers under every name that they have in `state_dict`."""
+    return {name: member for name, member in members(module) if isinstance(member, Tensor)}
+
+
+def _children(module: Module, outer: tuple[int, ...] = ()) -> list[tuple[str, Module]]:
+    return [(name, each) for name, each in members(module, False, outer) if name and isinstance(each, Module)]
 
 
 def _outline(module: Module, within: tuple[int, ...], counts: bool = False) -> str:
@@ -246,7 +256,7 @@ def _outline(module: Module, within: tuple[int, ...], counts: bool = False) -> s
     lines = [f"({name}): {_outline(child, inner, counts)}" for name, child in _children(module, within)]
     settings = module.extra_repr()
     if not lines:
-        size = sum([m.size for _, m in members(module, "", within) if counts and isinstance(m, Parameter)])
+        size = sum([m.size for _, m in members(module, outer=within) if counts and isinstance(m, Parameter)])
         return f"{type(module).__name__}({settings})" + (f"  # {size:,} parameters" if size else "")
     body = "\n".join([settings, *lines] if settings else lines).replace("\n", "\n  ")
     return f"{type(module).__name__}(\n  {body}\n)"
@@ -259,10 +269,10 @@ class Sequential(Module):
         named = layers[0].items() if len(layers) == 1 and isinstance(layers[0], Mapping) else enumerate(layers)
         self._layers = {str(name): _checked_layer(layer) for name, layer in named}
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Any) -> Tensor:
         for layer in self._layers.values():
             x = layer(x)
-        return x
+        return x  # type: ignore[no-any-return]
 
     def __getattr__(self, name: str) -> Any:
         if name not in vars(self).get("_layers", ()):
@@ -272,6 +282,11 @@ class Sequential(Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self).get("_layers", ()):
             self[name] = value
+        elif isinstance(value, Module) and type(self).forward is Sequential.forward:
+            raise DTypeError(
+                f"A Sequential would never call a layer that is set as .{name}. To add it at the end, write "
+                f"model[{name!r}] = layer. To keep it beside the others, put both in a Module of your own."
+            )
         else:
             super().__setattr__(name, value)
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from minigrad import settings
+from minigrad import ops, settings
 from minigrad.arrays import Array, Shape
-from minigrad.autograd.tensor import Tensor, as_tensor, wrap
+from minigrad.autograd import Tensor, as_tensor
 from minigrad.errors import DTypeError, SettingError, ShapeError
 from minigrad.nn.layers import as_float
 from minigrad.nn.module import Buffer, Module, Parameter
-from minigrad.ops import neural
+from minigrad.ops import plain
 
 
 def _input(x: Any, *state: Any) -> Tensor:
@@ -36,9 +36,9 @@ def _as_shape(shape: int | Sequence[int]) -> Shape:
 
 def _standardized(x: Tensor, axes: Shape, eps: float) -> tuple[Tensor, Array, Array]:
     """With the mean and the variance that it used."""
-    mean = wrap(neural.average(x._data, axes))
-    variance = neural.variance(x, mean, axes=axes)
-    return neural.standardize(x, mean, variance, axes=axes, eps=eps), mean._data, variance._data
+    mean = ops.exact_average(plain(x), axes)
+    variance = ops.variance(x, mean, axes=axes)
+    return ops.standardize(x, mean, variance, axes=axes, eps=eps), mean, plain(variance)
 
 
 def layer_norm(
@@ -50,7 +50,7 @@ def layer_norm(
         raise ShapeError(f"LayerNorm({shape}) expects those sizes on the last axes, but got shape {x.shape}.")
     weight, bias = _shaped("weight", weight, shape, x), _shaped("bias", bias, shape, x)
     out = _standardized(x, tuple(range(-len(shape), 0)), settings.number("eps", eps, low=0))[0]
-    return neural.affine(out, weight, bias, axes=tuple(range(x.ndim - len(shape))))  # type: ignore[no-any-return]
+    return ops.affine(out, weight, bias, axes=tuple(range(x.ndim - len(shape))))
 
 
 class LayerNorm(Module):
@@ -105,22 +105,23 @@ def batch_norm(
         if mean is not None and variance is not None:
             _track(running_mean, running_var, batch_mean, batch_variance * (samples / (samples - 1)), momentum)
     elif mean is not None and variance is not None:
-        centred = neural.affine(x, None, -mean, axes=axes)
-        out = neural.affine(centred, (variance + eps) ** -0.5, None, axes=axes)
+        centred = ops.affine(x, None, -mean, axes=axes)
+        out = ops.affine(centred, (variance + eps) ** -0.5, None, axes=axes)
     else:
         raise SettingError("Outside training, batch_norm needs a running_mean and a running_var.")
-    return neural.affine(out, weight, bias, axes=axes)  # type: ignore[no-any-return]
+    return ops.affine(out, weight, bias, axes=axes)
 
 
 def _track(running_mean: Any, running_var: Any, mean: Array, variance: Array, momentum: Any) -> None:
     if not (isinstance(running_mean, Tensor) and isinstance(running_var, Tensor)):
         raise DTypeError("In training, batch_norm updates running_mean and running_var, so they must be Tensors.")
     for running, seen in ((running_mean, mean), (running_var, variance)):
-        running.data = (1 - momentum) * running._data + momentum * seen.reshape(-1)
+        running.data = (1 - momentum) * plain(running) + momentum * seen.reshape(-1)
 
 
 class _BatchNorm(Module):
     _ranks: tuple[int, ...]
+    _is_frozen = False
 
     def __init__(
         self,
@@ -141,6 +142,17 @@ class _BatchNorm(Module):
         self.running_var = Buffer(np.ones(num_features, dtype)) if track_running_stats else None
         self.num_batches_tracked = Buffer(0, dtype=np.int64) if track_running_stats else None
 
+    @property
+    def track_running_stats(self) -> bool:
+        """Set it to False to stop updating the running statistics. Evaluation still uses them."""
+        return self.running_mean is not None and not self._is_frozen
+
+    @track_running_stats.setter
+    def track_running_stats(self, wanted: bool) -> None:
+        if wanted and self.running_mean is None:
+            raise SettingError("This layer has no running statistics. Make it with track_running_stats=True.")
+        self._is_frozen = not wanted
+
     def forward(self, x: Any) -> Tensor:
         x = _input(x, self.weight, self.running_mean)
         if x.ndim not in self._ranks or x.shape[1] != self.num_features:
@@ -149,12 +161,14 @@ class _BatchNorm(Module):
                 f"with {self.num_features} channels on axis 1, but got shape {x.shape}."
             )
         counter, momentum = self.num_batches_tracked, self.momentum
-        if counter is not None and self.training and momentum is None:  # A plain average over all batches.
-            momentum = (1 / (counter._data + 1)).astype(x.dtype)
-        from_batch = self.training or counter is None
-        out = batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, from_batch, momentum, self.eps)
-        if counter is not None and self.training:
-            counter.data = counter._data + 1
+        if not self.training and self.running_mean is not None:
+            return batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
+        if not self.track_running_stats or counter is None:
+            return batch_norm(x, None, None, self.weight, self.bias, training=True, eps=self.eps)
+        if momentum is None:  # A plain average over all batches.
+            momentum = (1 / (plain(counter) + 1)).astype(x.dtype)
+        out = batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, True, momentum, self.eps)
+        counter.data = plain(counter) + 1
         return out
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from minigrad import settings
-from minigrad.autograd.tensor import Tensor, as_tensor
+from minigrad.autograd import Tensor, as_tensor
 from minigrad.errors import ShapeError
 from minigrad.nn.activations import sigmoid, tanh
 from minigrad.nn.layers import linear, uniform_parameter

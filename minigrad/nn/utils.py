@@ -7,42 +7,32 @@ import numpy as np
 
 from minigrad import settings
 from minigrad.arrays import Array
-from minigrad.autograd.tensor import Tensor, wrap
+from minigrad.autograd import Tensor
 from minigrad.errors import NonFiniteError
-from minigrad.ops.elementwise import one_for_zero
-from minigrad.ops.op import holds
+from minigrad.ops import holds, plain
 
 
 def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0) -> Tensor:
     """Scale all the gradients together so that their norm is at most `max_norm`. Returns the norm before."""
     max_norm = settings.number("max_norm", max_norm, low=0)
     order = settings.number("norm_type", norm_type, low=1)
-    tensors = [parameters] if isinstance(parameters, Tensor) else parameters
-    nodes = list(dict.fromkeys(t._node for t in tensors if t._node is not None and t._node.grad is not None))
+    distinct = {id(t): t for t in ([parameters] if isinstance(parameters, Tensor) else parameters)}.values()
+    pairs = [(t, plain(grad)) for t in distinct if (grad := t.grad) is not None]
 
-    grads = [node.grad.reshape(-1) for node in nodes]
-    quick_norm = _quick_norm(grads) if order == 2 and max_norm > 1e-15 else None
-    norm = _careful_norm(grads, order) if quick_norm is None else quick_norm
+    # In float64, where the squares of float32 values cannot overflow, and an extreme factor cannot underflow.
+    norm = _norm(np.concatenate([np.zeros(1), *[grad.reshape(-1) for _, grad in pairs]]), order)
     factor = np.minimum(max_norm / (norm + 1e-6), 1.0)
-    for node in nodes:
-        dtype = node.grad.dtype  # In float32, an extreme factor would underflow.
-        node.grad = (node.grad * (factor if quick_norm is None else factor.astype(dtype))).astype(dtype, copy=False)
-    return wrap(norm)
+    for tensor, grad in pairs:
+        tensor.grad = grad * factor
+    return Tensor(norm)
 
 
-def _quick_norm(grads: list[Array]) -> Array | None:
-    """The 2-norm, or None where the squares may have overflowed or underflowed."""
-    with np.errstate(over="ignore"):
-        squares = sum([grad @ grad for grad in grads], np.float64(0))
-    return np.sqrt(squares) if holds((squares > 1e-20) & (squares < 1e30)) else None
-
-
-def _careful_norm(grads: list[Array], order: float) -> Array:
-    """In float64 and relative to the largest element, so that the powers neither overflow nor underflow."""
-    sizes = abs(np.concatenate([np.zeros(1), *grads]))
+def _norm(values: Array, order: float) -> Array:
+    """Relative to the largest element, so that the powers neither overflow nor underflow."""
+    sizes = abs(values)
     largest = np.maximum.reduce(sizes, None)
     if not holds(np.isfinite(largest)):
         raise NonFiniteError("A gradient is NaN or infinite, so it cannot be clipped. Try a lower learning rate.")
     if order == math.inf:
         return largest
-    return largest * np.add.reduce((sizes / one_for_zero(largest)) ** order, None) ** (1 / order)
+    return largest * np.add.reduce((sizes / (largest + (largest == 0))) ** order, None) ** (1 / order)

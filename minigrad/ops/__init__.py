@@ -1,16 +1,57 @@
-"""Ops by topic. Importing a topic registers its functions with NumPy's dispatch."""
+"""Ops by topic. Importing a topic registers its functions with NumPy's dispatch.
 
-from minigrad.ops import assemble, contract, elementwise, index, linalg, norm, numeric, queries, reduce, shape
+The names here are what a layer needs beyond NumPy's own functions.
+"""
+
+from minigrad.ops import assemble, contract, elementwise, index, linalg, norm, numeric, queries, reduce, shape  # noqa: F401
+from minigrad.ops.assemble import pad
+from minigrad.ops.elementwise import keep, sigmoid
+from minigrad.ops.linalg import linear
+from minigrad.ops.neural import (
+    affine,
+    elu,
+    huber,
+    leaky_relu,
+    log_loss,
+    logistic_loss,
+    pick,
+    relu,
+    softplus,
+    standardize,
+    variance,
+)
+from minigrad.ops.normal import normal_cdf
+from minigrad.ops.operand import plain
+from minigrad.ops.softmaxes import log_softmax, softmax
+from minigrad.ops.stand_in import holds
+from minigrad.ops.sums import exact_average
+from minigrad.ops.windows import Window, best_tap, filtered, mean_tap, unfold
 
 __all__ = [
-    "assemble",
-    "contract",
-    "elementwise",
-    "index",
-    "linalg",
-    "norm",
-    "numeric",
-    "queries",
-    "reduce",
-    "shape",
+    "Window",
+    "affine",
+    "best_tap",
+    "elu",
+    "exact_average",
+    "filtered",
+    "holds",
+    "huber",
+    "keep",
+    "leaky_relu",
+    "linear",
+    "log_loss",
+    "log_softmax",
+    "logistic_loss",
+    "mean_tap",
+    "normal_cdf",
+    "pad",
+    "pick",
+    "plain",
+    "relu",
+    "sigmoid",
+    "softmax",
+    "softplus",
+    "standardize",
+    "unfold",
+    "variance",
 ]

@@ -9,11 +9,13 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from minigrad.arrays import Array, Axis, Shape
 from minigrad.errors import ShapeError, UnsupportedError
-from minigrad.ops.op import as_array, implements, op, plain
+from minigrad.ops.op import op
+from minigrad.ops.operand import as_array, plain
+from minigrad.ops.registry import implements
 from minigrad.ops.shape import along, as_shape, in_dtype
 
 
-@op
+@op(saves=False)
 def concatenate(*parts: Array, axis: int) -> Array:
     return np.concatenate(parts, axis)
 
@@ -178,10 +180,7 @@ def _pair_per_axis(value: Any, ndim: int) -> tuple[Any, ...]:
 
 @op
 def roll(x: Array, *, shift: Any, axis: Axis) -> Array:
-    if type(shift) is not int or type(axis) is not int or not x.size:
-        return np.roll(x, shift, axis)
-    start = -shift % x.shape[normalize_axis_index(axis, x.ndim)]  # np.roll is slow to start.
-    return np.concatenate(_cut(x, [0, start, None], axis)[::-1], axis)
+    return np.roll(x, shift, axis)
 
 
 roll.defvjp(

@@ -12,7 +12,8 @@ from minigrad.errors import ShapeError
 from minigrad.ops import reduce
 from minigrad.ops.index import diagonal
 from minigrad.ops.linalg import matmul
-from minigrad.ops.op import as_array, implements
+from minigrad.ops.operand import as_array
+from minigrad.ops.registry import implements
 
 # An array with a label for each axis.
 Labels: TypeAlias = list[Hashable]

@@ -6,10 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.arrays import FLOATS, Array
-from minigrad.errors import UnsupportedError
-from minigrad.ops import quick
-from minigrad.ops.op import as_operand, implements, op, plain, ufunc_op
+from minigrad.arrays import FLOATS, Array, Function
+from minigrad.errors import KinkError, UnsupportedError
+from minigrad.ops.op import Op, op
+from minigrad.ops.operand import as_operand, plain
+from minigrad.ops.registry import implements
+from minigrad.ops.stand_in import holds
+
+
+def ufunc_op(ufunc: np.ufunc, *rules: Function | None, forward: Function | None = None) -> Op:
+    """Our op for a ufunc. An operator as `forward` is ten times quicker than the ufunc on scalars."""
+    declared = op(numpy=ufunc, broadcasts=ufunc.nin > 1)(ufunc)
+    declared.forward, declared.built_in = forward or ufunc, True
+    declared.defvjp(*rules)
+    return declared
 
 
 @op
@@ -32,7 +42,7 @@ def keep(x: Array, mask: Array) -> Array:
     """`x` where `mask` is true and 0 elsewhere, even where `x` is infinite or NaN."""
     if x.size < 400 or x.dtype not in FLOATS:
         return np.where(mask, x, x.dtype.type(0))
-    # Multiplying the bit patterns is as exact as np.where, and has no branch to mispredict.
+    # Multiplying the bit patterns is as exact as np.where, and has no branch to mispredict. EARNS
     return (x.view(f"i{x.itemsize}") * mask).view(x.dtype)
 
 
@@ -42,7 +52,7 @@ keep.defvjp(lambda g, out, x, mask: keep(g, mask), None)
 @op
 def sigmoid(x: Array) -> Array:
     """1 / (1 + exp(-x)), in a form that cannot overflow."""
-    odds = np.exp(quick.minimum(x, 40))  # By 40 the result has rounded to 1.
+    odds = np.exp(np.minimum(x, 40))  # By 40 the result has rounded to 1.
     return odds / (1 + odds)
 
 
@@ -51,7 +61,7 @@ sigmoid.defvjp(lambda g, out, x: g * out * (1 - out))
 
 @op
 def tanh_slope(g: Array, y: Array) -> Array:
-    """The rule for y = tanh(x). As one op and not three, it halves the graph of a second derivative."""
+    """The rule for y = tanh(x). As one op and not three, it halves the graph of a second derivative. EARNS"""
     return (1 - y * y) * g
 
 
@@ -71,6 +81,27 @@ tanh_slope.defvjp(lambda h, out, g, y: tanh_slope(h, y), lambda h, out, g, y: ta
 tanh_bend.defvjp_joint(_tanh_bend_rule)
 
 
+@op
+def off_the_corner(x: Array, size: Array, *, name: str) -> Array:
+    """`x` itself, for use in the rule of an op that has a corner where `size` is 0.
+
+    That rule gives 0 at the corner, which is a fair choice. Differentiating the choice would give a wrong number.
+    """
+    return x
+
+
+def _off_the_corner_rule(g: Array, out: Array, x: Array, size: Array, *, name: str) -> Array:
+    if not holds(plain(size) != 0):
+        raise KinkError(
+            f"{name} has a corner at 0, so no second derivative passes through it there. If it is squared afterwards, "
+            "write the square directly, as np.sum(r**2) or np.var(x). Otherwise keep its input away from 0."
+        )
+    return g
+
+
+off_the_corner.defvjp(_off_the_corner_rule, None)
+
+
 add = ufunc_op(np.add, lambda g, out, x, y: g, lambda g, out, x, y: g, forward=operator.add)
 subtract = ufunc_op(np.subtract, lambda g, out, x, y: g, lambda g, out, x, y: -g, forward=operator.sub)
 multiply = ufunc_op(np.multiply, lambda g, out, x, y: g * y, lambda g, out, x, y: g * x, forward=operator.mul)
@@ -79,7 +110,7 @@ divide = ufunc_op(np.divide, lambda g, out, x, y: g / y, lambda g, out, x, y: -(
 remainder = ufunc_op(np.remainder, lambda g, out, x, y: g, lambda g, out, x, y: -g * (x // y))
 negative = ufunc_op(np.negative, lambda g, out, x: -g, forward=operator.neg)
 positive = ufunc_op(np.positive, lambda g, out, x: g)
-absolute = ufunc_op(np.absolute, lambda g, out, x: g * np.sign(x))
+absolute = ufunc_op(np.absolute, lambda g, out, x: g * np.sign(off_the_corner(x, out, name="abs")))
 square = ufunc_op(np.square, lambda g, out, x: g * x * 2)
 sqrt = ufunc_op(np.sqrt, lambda g, out, x: g / (2 * out))
 reciprocal = ufunc_op(np.reciprocal, lambda g, out, x: -(g * out * out))
@@ -149,8 +180,13 @@ power = ufunc_op(
 )
 
 
+def direction(x: Array, size: Array, name: str) -> Array:
+    """x / size, which is the slope of a length, and 0 at its corner."""
+    return off_the_corner(x, size, name=name) / one_for_zero(size)
+
+
 hypot = ufunc_op(
-    np.hypot, lambda g, out, x, y: g * (x / one_for_zero(out)), lambda g, out, x, y: g * (y / one_for_zero(out))
+    np.hypot, lambda g, out, x, y: g * direction(x, out, "hypot"), lambda g, out, x, y: g * direction(y, out, "hypot")
 )
 
 
@@ -171,15 +207,7 @@ def _logaddexp_rule(g: Array, out: Array, x: Array, y: Array) -> tuple[Array, Ar
     return g * sigmoid(gap), g * sigmoid(-gap)
 
 
-def _logaddexp(x: Array, y: Array) -> Array:
-    """NumPy's own has no vector loop."""
-    if getattr(x, "size", 1) + getattr(y, "size", 1) < 500 or np.result_type(x, y) not in FLOATS:
-        return np.logaddexp(x, y)
-    high, limit = np.maximum(x, y), np.finfo(np.result_type(x, y)).max
-    return high + np.log1p(np.exp(np.minimum(x, y) - high.clip(-limit, limit)))  # Clipped, to avoid inf - inf.
-
-
-logaddexp = ufunc_op(np.logaddexp, forward=_logaddexp)
+logaddexp = ufunc_op(np.logaddexp)
 logaddexp.defvjp_joint(_logaddexp_rule)
 
 
@@ -189,8 +217,8 @@ def _if_greater(g: Array, x: Array, y: Array) -> Array:
     return keep(g, x >= y) / ((x == y) + np.int8(1))
 
 
-maximum = ufunc_op(np.maximum, forward=quick.maximum)
-minimum = ufunc_op(np.minimum, forward=quick.minimum)
+maximum = ufunc_op(np.maximum)
+minimum = ufunc_op(np.minimum)
 maximum.defvjp(lambda g, out, x, y: _if_greater(g, x, y), lambda g, out, x, y: _if_greater(g, y, x))
 minimum.defvjp(lambda g, out, x, y: _if_greater(g, y, x), lambda g, out, x, y: _if_greater(g, x, y))
 

@@ -10,8 +10,11 @@ from numpy.lib.array_utils import normalize_axis_index
 from minigrad.arrays import Array, Shape
 from minigrad.errors import ShapeError
 from minigrad.ops.elementwise import keep
-from minigrad.ops.op import Operand, as_array, implements, op, plain
+from minigrad.ops.op import op
+from minigrad.ops.operand import Operand, as_array, plain
+from minigrad.ops.registry import implements
 from minigrad.ops.shape import along, copy, moveaxis
+from minigrad.ops.stand_in import StandIn
 
 Index: TypeAlias = tuple[Any, ...]
 
@@ -27,12 +30,15 @@ class Piece:
         self.index, self.values = index, values
 
 
-@op(views=True)
+@op(views=True, saves=False)
 def getitem(x: Array, *, index: Index) -> Array:
-    return x[index]
+    part = x[index]
+    if type(part) is np.ndarray and part.size * 8 < x.size and part.base is not None:
+        return part.copy("K")  # A graph that saves a small slice must not keep all of `x` alive with it.
+    return part
 
 
-@op(selects=True)
+@op(selects=True, saves=False)
 def masked(x: Array, *, index: Index) -> Array:
     return x[index]
 
@@ -44,12 +50,18 @@ for _op in (getitem, masked):
 def as_index(index: Any) -> Index:
     """An index as a tuple of integers, slices, None, Ellipsis and arrays."""
     parts = index if type(index) is tuple else (index,)
-    return parts if is_basic(parts) else tuple(map(_index_part, parts))
+    return tuple(map(_index_part, parts))
 
 
 def _index_part(part: Any) -> Any:
-    if type(part) in _BASIC or isinstance(part, Operand):
-        return plain(part)
+    if type(part) is slice:  # A bound that is an array could change before the slice is used again.
+        bounds = part.start, part.stop, part.step
+        is_plain = _BASIC.issuperset(map(type, bounds))
+        return part if is_plain else slice(*[bound if bound is None else operator.index(bound) for bound in bounds])
+    if type(part) in _BASIC:
+        return part
+    if isinstance(part, Operand | StandIn):
+        return plain(part) if isinstance(part, Operand | np.integer) else part.snapshot()
     if isinstance(part, np.integer):
         return int(part)
     array = np.asarray(part)
@@ -57,8 +69,13 @@ def _index_part(part: Any) -> Any:
 
 
 def is_basic(index: Index) -> bool:
-    """Whether an index has no arrays in it."""
+    """Whether an index has only plain integers, slices, None and Ellipsis in it."""
     return _BASIC.issuperset(map(type, index))
+
+
+def has_arrays(index: Index) -> bool:
+    """Whether NumPy copies for this index, where it would otherwise give a view."""
+    return not all(type(part) in _BASIC or isinstance(part, np.integer) for part in index)
 
 
 def has_mask(index: Index) -> bool:
@@ -69,26 +86,22 @@ def _may_repeat(index: Index) -> bool:
     return not is_basic(index) and any(type(part) not in _BASIC and part.dtype != bool for part in index)
 
 
-@op
+@op(saves=False)
 def scatter_add(*values: Array, indices: Sequence[Index], shape: Shape) -> Array:
     """Zeros, with each of `values` added at its index. An element that is named twice receives twice."""
     total = np.zeros(shape, values[0].dtype)
-    positions = None
-    for count, (index, value) in enumerate(zip(indices, values)):
-        if not _may_repeat(index):
-            total[index] = total[index] + value if count else value
-        elif len(shape) == 1 or value.size * 32 < total.size:
+    for index, value in zip(indices, values):
+        if _may_repeat(index):
             np.add.at(total, index, value)
-        else:  # np.add.at is many times quicker on one axis than on several.
-            positions = np.arange(total.size).reshape(shape) if positions is None else positions
-            np.add.at(total.reshape(-1), positions[index].reshape(-1), value.reshape(-1))
+        else:
+            total[index] += value
     return total
 
 
 scatter_add.defvjp_joint(lambda g, out, *values, indices, shape: [getitem(g, index=index) for index in indices])
 
 
-@op(broadcasts=True, selects=True)
+@op(broadcasts=True, selects=True, saves=False)
 def setitem(x: Array, value: Array, *, index: Index) -> Array:
     """A copy of `x` with `x[index] = value`."""
     changed = np.array(x)

@@ -5,11 +5,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minigrad.arrays import Array
-from minigrad.ops.op import Operand, as_array, implements, op
-from minigrad.ops.quick import product, total
+from minigrad.ops.op import op
+from minigrad.ops.operand import Operand, as_array
+from minigrad.ops.registry import implements
+from minigrad.ops.sums import quick_total
 
-matmul = op(numpy=np.matmul, broadcasts=True)(product)
-matmul.name = "matmul"
+
+def product(a: Array, b: Array) -> Array:
+    """a @ b. For two plain matrices, `dot` starts sooner, and uses BLAS for outer products too. EARNS"""
+    if type(a) is not np.ndarray or type(b) is not np.ndarray or a.ndim != 2 or b.ndim != 2 or a.shape[1] != len(b):
+        return a @ b
+    # BLAS skips the product when a 1 × 1 factor is 0, which would turn 0 * NaN into 0.
+    return a * b if a.size == 1 or b.size == 1 else a.dot(b)
+
+
+@op(numpy=np.matmul, broadcasts=True)
+def matmul(a: Array, b: Array) -> Array:
+    return product(a, b)
 
 
 def _matmul_left_rule(g: Array, out: Array, a: Array, b: Array) -> Array:
@@ -54,7 +66,7 @@ def linear(x: Array, weight: Array, bias: Array) -> Array:
 linear.defvjp(
     lambda g, out, x, weight, bias: product(g, weight) if g.ndim == 2 else product(as_rows(g), weight).reshape(x.shape),
     lambda g, out, x, weight, bias: product(as_rows(g).T, as_rows(x)),
-    lambda g, out, x, weight, bias: total(as_rows(g), 0),
+    lambda g, out, x, weight, bias: quick_total(as_rows(g), 0),
 )
 
 

@@ -3,15 +3,11 @@
 import numpy as np
 
 from minigrad.arrays import Array, Shape
-from minigrad.ops import quick
 from minigrad.ops.elementwise import keep, one_for_zero, sigmoid
-from minigrad.ops.op import op, plain
+from minigrad.ops.op import op
+from minigrad.ops.operand import plain
 from minigrad.ops.reduce import across
-
-
-def average(x: Array, axes: Shape) -> Array:
-    sums = quick.total(x, axes, True)
-    return sums / (x.size // (sums.size or 1) or 1)
+from minigrad.ops.sums import average, quick_total, total
 
 
 @op
@@ -51,14 +47,14 @@ def affine(x: Array, weight: Array, bias: Array, *, axes: Shape) -> Array:
 
 affine.defvjp(
     lambda g, out, x, weight, bias, *, axes: g if weight is None else g * across(weight, x, axes),
-    lambda g, out, x, weight, bias, *, axes: quick.total(g * x, axes),
-    lambda g, out, x, weight, bias, *, axes: quick.total(g, axes),
+    lambda g, out, x, weight, bias, *, axes: quick_total(g * x, axes),
+    lambda g, out, x, weight, bias, *, axes: quick_total(g, axes),
 )
 
 
 @op
 def relu(x: Array) -> Array:
-    return quick.maximum(x, 0)
+    return np.maximum(x, 0)
 
 
 relu.defvjp(lambda g, out, x: keep(g, plain(x) > 0))
@@ -67,7 +63,7 @@ relu.defvjp(lambda g, out, x: keep(g, plain(x) > 0))
 def _slopes(x: Array, below: float) -> Array:
     """1 where x > 0, and `below` elsewhere."""
     above = (plain(x) > 0).astype(x.dtype)
-    return quick.maximum(above, below) if 0 <= below <= 1 else above + below * (1 - above)
+    return np.maximum(above, below) if 0 <= below <= 1 else above + below * (1 - above)
 
 
 @op
@@ -80,7 +76,7 @@ leaky_relu.defvjp(lambda g, out, x, *, slope: g * _slopes(x, slope))
 
 @op
 def elu(x: Array, *, alpha: float) -> Array:
-    return quick.maximum(x, 0) + alpha * np.expm1(quick.minimum(x, 0))
+    return np.maximum(x, 0) + alpha * np.expm1(np.minimum(x, 0))
 
 
 elu.defvjp(lambda g, out, x, *, alpha: g * np.exp(keep(x, plain(x) <= 0)) * (1 if alpha == 1 else _slopes(x, alpha)))
@@ -91,8 +87,8 @@ def softplus(x: Array, *, threshold: float) -> Array:
     """log(1 + exp(x)), and x itself above the threshold."""
     excess = np.log1p(np.exp(-abs(x)))
     if threshold < 0:
-        return np.where(x > threshold, x, quick.maximum(x, 0) + excess)
-    return quick.maximum(x, 0) + (excess if threshold == np.inf else excess * (x <= threshold))
+        return np.where(x > threshold, x, np.maximum(x, 0) + excess)
+    return np.maximum(x, 0) + (excess if threshold == np.inf else excess * (x <= threshold))
 
 
 softplus.defvjp(
@@ -124,9 +120,21 @@ log_loss.defvjp(
 
 
 @op
+def logistic_loss(z: Array, target: Array) -> Array:
+    """`log_loss(sigmoid(z), target)`. An infinite z on the side of its target costs nothing."""
+    slope = (z > 0) - target
+    return keep(z, slope != 0) * slope + np.log1p(np.exp(-abs(z)))
+
+
+logistic_loss.defvjp(
+    lambda g, out, z, target: g * ((1 - target) * sigmoid(z) - target * sigmoid(-z)), lambda g, out, z, target: -(g * z)
+)
+
+
+@op
 def pick(x: Array, chosen: Array, divisor: Array) -> Array:
-    """The sum of the chosen elements over a constant divisor: the last step of a classifier's loss."""
-    return np.add.reduce(keep(x, chosen), None) / divisor
+    """The sum of the chosen elements over a constant divisor: the last step of a classifier's loss. EARNS"""
+    return total(keep(x, chosen), None) / divisor
 
 
 pick.defvjp(lambda g, out, x, chosen, divisor: chosen * (g / divisor), None, None)

@@ -1,4 +1,4 @@
-"""np.linalg.norm."""
+"""Lengths: np.linalg.norm, and np.std, which is the length of the deviations from the mean."""
 
 from typing import Any
 
@@ -6,21 +6,66 @@ import numpy as np
 
 from minigrad.arrays import Array, Axis, Shape
 from minigrad.errors import UnsupportedError
-from minigrad.ops import quick
-from minigrad.ops.elementwise import one_for_zero
-from minigrad.ops.op import implements, op, plain
-from minigrad.ops.reduce import axes_of, max, min, restored, root, sum
+from minigrad.ops.elementwise import direction, off_the_corner, one_for_zero
+from minigrad.ops.op import op
+from minigrad.ops.operand import plain
+from minigrad.ops.reduce import axes_of, centred, freedom, max, min, restored, sum
+from minigrad.ops.registry import implements
+from minigrad.ops.shape import in_dtype
+from minigrad.ops.sums import quick_total
+
+
+def _scale(x: Array, axis: Axis) -> Array:
+    """The largest magnitude. Dividing by it keeps powers from overflowing or underflowing, and it cancels out."""
+    largest = np.maximum.reduce(abs(plain(x)), axis, keepdims=True, initial=0)
+    return one_for_zero(np.minimum(largest, np.finfo(x.dtype).max))
 
 
 @op
-def length(x: Array, *, axis: Axis, keepdims: bool) -> Array:
-    """The Euclidean norm. At 0, where it has a kink, the gradient is 0 rather than NaN."""
-    if axis is None:
-        return np.linalg.norm(x, axis=None, keepdims=keepdims)
-    return np.sqrt(quick.total(x * x, axis, keepdims))
+def length(x: Array, *, axis: Axis, keepdims: bool, name: str = "norm") -> Array:
+    """The Euclidean norm. At 0, where it has a corner, the gradient is 0 rather than NaN."""
+    scale = _scale(x, axis)
+    scaled = x / scale
+    result = np.sqrt(quick_total(scaled * scaled, axis, keepdims))
+    return result * scale.reshape(result.shape)
 
 
-length.defvjp(lambda g, out, x, *, axis, keepdims: x * restored(g / one_for_zero(out), x, axis, keepdims))
+length.defvjp(
+    lambda g, out, x, *, axis, keepdims, name="norm": (
+        restored(g, x, axis, keepdims) * direction(x, restored(out, x, axis, keepdims), name)
+    )
+)
+
+
+@op
+def root(x: Array, *, degree: float) -> Array:
+    """The root of a sum of powers. At 0, where that has a corner, the gradient is 0 rather than NaN."""
+    return x ** (1 / degree)
+
+
+root.defvjp(lambda g, out, x, *, degree: g * (off_the_corner(out, out, name="norm") / (degree * one_for_zero(x))))
+
+
+@op
+def power_of_size(x: Array, *, degree: float) -> Array:
+    """|x| to a power above 1. Unlike abs, it has no corner."""
+    return abs(x) ** degree
+
+
+power_of_size.defvjp(
+    lambda g, out, x, *, degree: (
+        g * degree * np.sign(x) * (power_of_size(x, degree=degree - 1) if degree > 2 else abs(x) ** (degree - 1))
+    )
+)
+
+
+@implements(np.std)
+def _std(
+    a: Array, axis: Axis = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False, correction: float = 0
+) -> Array:
+    deviations = centred(in_dtype(a, dtype), axis)
+    deviations = abs(deviations) if deviations.dtype.kind == "c" else deviations
+    return length(deviations, axis=axis, keepdims=keepdims, name="std") / freedom(a, axis, ddof or correction) ** 0.5
 
 
 @implements(np.linalg.norm)
@@ -45,7 +90,10 @@ def _norm(x: Array, ord: Any = None, axis: Axis = None, keepdims: bool = False) 
         return _extreme(abs(x), ord, axes, keepdims)
     if ord in (0, 1):
         return sum(abs(x if ord else np.sign(x)), axis=axes, keepdims=keepdims)
-    return root(sum(abs(x) ** float(ord), axis=axes, keepdims=keepdims), degree=float(ord))
+    scale, degree = _scale(x, axes), float(ord)
+    powers = power_of_size(x / scale, degree=degree) if degree > 1 else abs(x / scale) ** degree
+    result = root(sum(powers, axis=axes, keepdims=keepdims), degree=degree)
+    return result * scale.reshape(result.shape)
 
 
 def _extreme(sizes: Array, ord: float, axes: Shape, keepdims: bool) -> Array:

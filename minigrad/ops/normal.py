@@ -6,7 +6,6 @@ import math
 import numpy as np
 
 from minigrad.arrays import Array
-from minigrad.ops import quick
 from minigrad.ops.op import op
 
 # The tail beyond z is exp(-z²/2) times a smooth function of t = 1 / (z + _SHIFT). A polynomial of these
@@ -34,7 +33,7 @@ def _tail_polynomial(itemsize: int) -> tuple[float, float, list[float]]:
 
 def _cdf(x: Array) -> Array:
     offset, scale, coefficients = _tail_polynomial(x.dtype.itemsize)
-    z = quick.minimum(abs(x), 40.0)
+    z = np.minimum(abs(x), 40.0)
     u = scale / (z + _SHIFT) + offset
     tail = u * coefficients[0]
     for coefficient in coefficients[1:-1]:

@@ -6,8 +6,11 @@ from minigrad.arrays import Array
 from minigrad.errors import DataError, ShapeError
 from minigrad.ops.elementwise import cast, keep, one_for_zero
 from minigrad.ops.index import take
-from minigrad.ops.op import as_array, holds, implements, op, plain
+from minigrad.ops.op import op
+from minigrad.ops.operand import as_array, plain
+from minigrad.ops.registry import implements
 from minigrad.ops.shape import along
+from minigrad.ops.stand_in import holds
 
 
 @op

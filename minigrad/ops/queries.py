@@ -4,7 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.ops.op import NUMPY_FUNCTIONS, Function, plain, ufunc_op
+from minigrad.arrays import Function
+from minigrad.ops.elementwise import ufunc_op
+from minigrad.ops.operand import plain
+from minigrad.ops.registry import NUMPY_FUNCTIONS
 
 # These give boolean Tensors.
 COMPARISONS = {

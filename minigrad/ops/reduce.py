@@ -6,17 +6,20 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from minigrad.arrays import Array, Axis, Shape
-from minigrad.ops import quick
-from minigrad.ops.elementwise import cast, keep, one_for_zero
+from minigrad.arrays import FLOATS, Array, Axis, Function, Shape
+from minigrad.ops.elementwise import cast, keep
 from minigrad.ops.index import diagonal
-from minigrad.ops.op import Function, as_array, implements, op, plain
+from minigrad.ops.op import op
+from minigrad.ops.operand import as_array, plain
+from minigrad.ops.registry import implements
 from minigrad.ops.shape import along, broadcast_to, in_dtype, moveaxis
-from minigrad.ops.softmax import HIGHEST, row_sums, softmax
+from minigrad.ops.softmaxes import HIGHEST, row_sums, softmax
+from minigrad.ops.sums import exact_average, quick_total, total
 
 # These start twice as fast as np.sum and its kin.
 _add: Function = np.add.reduce
 _multiply: Function = np.multiply.reduce
+_greatest: Function = np.maximum.reduce
 _least: Function = np.minimum.reduce
 
 
@@ -27,12 +30,7 @@ def axes_of(x: Array, axis: Axis) -> Shape:
     return tuple([normalize_axis_index(i, ndim) for i in (axis if isinstance(axis, tuple) else (axis,))])
 
 
-def _total(x: Array, axis: Axis, keepdims: bool) -> Array:
-    """A small sum stays NumPy's own, so that it agrees with NumPy to the last digit."""
-    return quick.total(x, axis, keepdims) if x.size > 8192 else _add(x, axis, keepdims=keepdims)
-
-
-def _count(x: Array, axis: Axis) -> int:
+def count(x: Array, axis: Axis) -> int:
     return x.size if axis is None else math.prod([x.shape[i] for i in axes_of(x, axis)])
 
 
@@ -48,9 +46,9 @@ def restored(reduced: Array, x: Array, axis: Axis, keepdims: bool) -> Array:
     return across(reduced, x, axes_of(x, axis))
 
 
-@op
+@op(saves=False)
 def sum(x: Array, *, axis: Axis = None, keepdims: bool = False) -> Array:
-    return _total(x, axis, keepdims)
+    return total(x, axis, keepdims)
 
 
 sum.defvjp(lambda g, out, x, *, axis=None, keepdims=False: broadcast_to(restored(g, x, axis, keepdims), shape=x.shape))
@@ -60,28 +58,28 @@ def sum_to_shape(g: Array, shape: Shape) -> Array:
     """Undo broadcasting: an element that was used many times receives the sum of their gradients."""
     extra = g.ndim - len(shape)
     if g.shape[extra:] == shape:
-        return quick.total(g, tuple(range(extra)))
+        return quick_total(g, tuple(range(extra)))
     stretched = [extra + i for i, n in enumerate(shape) if n == 1]
-    return quick.total(g, (*range(extra), *stretched)).reshape(shape)
+    return quick_total(g, (*range(extra), *stretched)).reshape(shape)
 
 
-@op
+@op(saves=False)
 def mean(x: Array, *, axis: Axis = None, keepdims: bool = False) -> Array:
     if x.dtype.kind != "f" or x.dtype.itemsize < 4:
         return np.mean(x, axis, keepdims=keepdims)
-    return _total(x, axis, keepdims) / _count(x, axis)
+    return total(x, axis, keepdims) / count(x, axis)
 
 
 mean.defvjp(
     lambda g, out, x, *, axis=None, keepdims=False: broadcast_to(
-        restored(g, x, axis, keepdims) / (_count(x, axis) or 1), shape=x.shape
+        restored(g, x, axis, keepdims) / (count(x, axis) or 1), shape=x.shape
     )
 )
 
 
 @op
 def max(x: Array, *, axis: Axis = None, keepdims: bool = False) -> Array:
-    return quick.greatest(x, axis, keepdims)
+    return _greatest(x, axis, keepdims=keepdims)
 
 
 @op
@@ -124,7 +122,7 @@ def _prod_rule(g: Array, out: Array, x: Array, *, axis: Axis = None, keepdims: b
     axes = axes_of(x, axis)
     front = tuple(range(len(axes)))
     moved = moveaxis(x, axes, front)
-    others = _product_of_others(moved.reshape((_count(x, axis), *moved.shape[len(axes) :])))
+    others = _product_of_others(moved.reshape((count(x, axis), *moved.shape[len(axes) :])))
     return restored(g, x, axis, keepdims) * moveaxis(others.reshape(moved.shape), front, axes)
 
 
@@ -133,33 +131,24 @@ prod.defvjp(_prod_rule)
 
 @op
 def var(x: Array, *, axis: Axis, keepdims: bool, ddof: float) -> Array:
-    squares = abs(_centred(x, axis)) if x.dtype.kind == "c" else _centred(x, axis)
+    squares = abs(centred(x, axis)) if x.dtype.kind == "c" else centred(x, axis)
     squares *= squares
-    return _total(squares, axis, keepdims) / _freedom(x, axis, ddof)
+    return total(squares, axis, keepdims) / freedom(x, axis, ddof)
 
 
-def _centred(x: Array, axis: Axis) -> Array:
-    return x - mean(x, axis=axis, keepdims=True)
+def centred(x: Array, axis: Axis) -> Array:
+    return x - (exact_average(x, axis) if x.dtype in FLOATS else mean(x, axis=axis, keepdims=True))
 
 
-def _freedom(x: Array, axis: Axis, ddof: float) -> float:
-    return _count(x, axis) - float(ddof) if _count(x, axis) > ddof else 0
+def freedom(x: Array, axis: Axis, ddof: float) -> float:
+    return count(x, axis) - float(ddof) if count(x, axis) > ddof else 0
 
 
 var.defvjp(
     lambda g, out, x, *, axis, keepdims, ddof: (
-        _centred(x, axis) * restored(2 * g / _freedom(x, axis, ddof), x, axis, keepdims)
+        centred(x, axis) * restored(2 * g / freedom(x, axis, ddof), x, axis, keepdims)
     )
 )
-
-
-@op
-def root(x: Array, *, degree: float = 2) -> Array:
-    """The root of a sum of powers. At 0, where that has a kink, the gradient is 0 rather than NaN."""
-    return np.sqrt(x) if degree == 2 else x ** (1 / degree)
-
-
-root.defvjp(lambda g, out, x, *, degree=2: g * (out / (degree * one_for_zero(x))))
 
 
 @op
@@ -177,7 +166,7 @@ cumsum.defvjp(_cumsum_rule)
 
 @op
 def log_sum_exp(x: Array, *, axis: Axis, keepdims: bool) -> Array:
-    top, limit = quick.greatest(x, axis, keepdims, initial=-np.inf), HIGHEST[x.dtype]
+    top, limit = _greatest(x, axis, keepdims=keepdims, initial=-np.inf), HIGHEST[x.dtype]
     shift = restored(np.minimum(np.maximum(top, -limit), limit), x, axis, keepdims)  # Finite, to avoid inf - inf.
     return top + np.log(row_sums(np.exp(x - shift), axis, keepdims))
 
@@ -221,11 +210,6 @@ def _var(
     a: Array, axis: Axis = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False, correction: float = 0
 ) -> Array:
     return var(in_dtype(a, dtype), axis=axis, keepdims=keepdims, ddof=ddof or correction)
-
-
-@implements(np.std)
-def _std(a: Array, axis: Axis = None, dtype: Any = None, **options: Any) -> Array:
-    return root(_var(a, axis, dtype, **options))
 
 
 @implements(np.cumsum)

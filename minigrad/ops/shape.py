@@ -1,27 +1,37 @@
 """Ops that give an array's elements another shape or order."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from minigrad.arrays import Array, Axis, Shape
+from minigrad.arrays import Array, Axis, Function, Shape
 from minigrad.errors import ShapeError, UnsupportedError
-from minigrad.ops import quick
-from minigrad.ops.op import NUMPY_FUNCTIONS, Function, Operand, as_array, implements, op, plain
+from minigrad.ops.op import op
+from minigrad.ops.operand import Operand, as_array, plain
+from minigrad.ops.registry import NUMPY_FUNCTIONS, implements
+from minigrad.ops.stand_in import StandIn
 
 
-@op(views=True)
+@op(views=True, saves=False)
 def reshape(x: Array, *, shape: Shape) -> Array:
     return x.reshape(shape)
 
 
+@op(views=True, saves=False)
+def ravel(x: Array) -> Array:
+    """Unlike `reshape(-1)`, it gives a view only if `x` is contiguous."""
+    return x.ravel() if type(x) is np.ndarray else x.reshape(-1)
+
+
 reshape.defvjp(lambda g, out, x, *, shape: g.reshape(x.shape))
+ravel.defvjp(lambda g, out, x: g.reshape(x.shape))
 
 
-@op(views=True)
+@op(views=True, saves=False)
 def transpose(x: Array, *, axes: Shape | None) -> Array:
     return x.transpose(axes)
 
@@ -31,7 +41,12 @@ transpose.defvjp(lambda g, out, x, *, axes: g.transpose(axes and sorted(range(x.
 
 @op(broadcasts=True, views=True)
 def broadcast_to(x: Array, *, shape: Shape) -> Array:
-    return quick.broadcast_to(x, shape)
+    # Every sum's rule comes here, and for a small array a copy is quicker to make than NumPy's view. EARNS
+    if type(x) not in (np.float32, np.float64, np.ndarray) or x.ndim > len(shape) or math.prod(shape) > 4096:
+        return np.broadcast_to(x, shape)
+    filled = np.empty(shape, x.dtype)
+    filled[...] = x
+    return filled
 
 
 broadcast_to.defvjp(lambda g, out, x, *, shape: g)
@@ -46,13 +61,15 @@ def flip(x: Array, *, axis: Axis) -> Array:
 flip.defvjp(lambda g, out, x, *, axis: flip(g, axis=axis))
 
 
-@op
-def copy(x: Array) -> Array:
+@op(saves=False)
+def copy(x: Array, *, order: Any = "C") -> Array:
     """The same values as a separate Tensor. They can share memory, as that is never written to."""
-    return x.copy() if type(x) is np.ndarray and not x.flags.c_contiguous else x
+    if type(x) is np.ndarray:
+        return x if x.flags.c_contiguous else x.copy(order)
+    return x if order == "K" or not isinstance(x, StandIn) else x.copy()  # type: ignore[attr-defined]
 
 
-copy.defvjp(lambda g, out, x: g)
+copy.defvjp(lambda g, out, x, **settings: g)
 
 
 def along(axis: int, ndim: int, index: Any) -> tuple[Any, ...]:
@@ -82,8 +99,8 @@ def reshaped(a: Array, shape: Any = None, order: str = "C", *, newshape: Any = N
 
 
 @implements(np.ravel)
-def ravel(a: Array, order: str = "C") -> Array:
-    return reshaped(a, -1, order)
+def _ravel(a: Array, order: str = "C") -> Array:
+    return ravel(a.T if order == "F" else a) if order in ("C", "F") else reshaped(a, -1, order)
 
 
 def _by_reshaping(function: Function) -> Function:
@@ -143,7 +160,7 @@ def _flip(m: Array, axis: Axis = None) -> Array:
 
 @implements(np.copy)
 def _copy(a: Array) -> Array:
-    return copy(a)
+    return copy(a, order="K")
 
 
 def in_dtype(x: Array, dtype: Any) -> Array:
@@ -153,15 +170,18 @@ def in_dtype(x: Array, dtype: Any) -> Array:
 
 @op
 def filled_like(x: Array, *, value: float, dtype: Any, shape: Any) -> Array:
-    return np.full(x.shape if shape is None else shape, value, x.dtype if dtype is None else dtype)
+    filled = np.empty_like(x, dtype, shape=shape)
+    np.copyto(filled, value, casting="unsafe")
+    return filled
 
 
 @implements(np.full_like)
 def _full_like(a: Array, fill_value: Array, dtype: Any = None, *, shape: Any = None) -> Array:
     """The result is a Tensor, so that recorded values can be assigned into it."""
-    if isinstance(fill_value, Operand):
-        values = fill_value.astype(dtype or a.dtype)  # type: ignore[attr-defined]
-        return copy(broadcast_to(values, shape=a.shape if shape is None else as_shape(shape)))
+    if isinstance(fill_value, Operand | StandIn):
+        filled = _full_like(a, 0, dtype, shape=shape)
+        filled[...] = fill_value
+        return filled
     return filled_like(a.detach(), value=fill_value, dtype=dtype, shape=shape)
 
 

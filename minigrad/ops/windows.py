@@ -11,9 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from minigrad.arrays import Array, Shape
-from minigrad.ops import quick
 from minigrad.ops.elementwise import keep
-from minigrad.ops.op import op, plain
+from minigrad.ops.linalg import product
+from minigrad.ops.op import op
+from minigrad.ops.operand import plain
+from minigrad.ops.shape import broadcast_to
+from minigrad.ops.sums import total
 
 
 class Window(NamedTuple):
@@ -23,11 +26,9 @@ class Window(NamedTuple):
     stride: Shape
     dilation: Shape
 
-
-@functools.lru_cache(maxsize=256)
-def positions(window: Window, lengths: Shape) -> Shape:
-    """How many places the window fits in along each axis."""
-    return tuple((n - d * (k - 1) - 1) // s + 1 for n, k, s, d in zip(lengths, *window))
+    def positions(self, lengths: Shape) -> Shape:
+        """How many places the window fits in along each axis."""
+        return tuple([(n - d * (k - 1) - 1) // s + 1 for n, k, s, d in zip(lengths, *self)])
 
 
 def _windows(images: Array, window: Window) -> Array:
@@ -39,7 +40,7 @@ def _windows(images: Array, window: Window) -> Array:
 @functools.lru_cache(maxsize=256)
 def _layout(shape: Shape, strides: Shape, window: Window) -> tuple[Shape, Shape]:
     steps = [n * step for n, step in zip(window.dilation + window.stride, strides[1:-1] * 2)]
-    return (shape[0], *window.size, *positions(window, shape[1:-1]), shape[-1]), (strides[0], *steps, strides[-1])
+    return (shape[0], *window.size, *window.positions(shape[1:-1]), shape[-1]), (strides[0], *steps, strides[-1])
 
 
 def _batch_last(x: Array) -> Array:
@@ -86,24 +87,24 @@ def _matrices(x: Array, groups: int, leading: int = 1) -> Array:
 
 @op
 def filtered(patches: Array, weight: Array, bias: Array, *, groups: int) -> Array:
-    out = _matrices(quick.product(_matrices(weight, groups), _matrices(patches, groups, 2)), 1, 1 + (groups > 1))
+    out = _matrices(product(_matrices(weight, groups), _matrices(patches, groups, 2)), 1, 1 + (groups > 1))
     if bias is not None:
         out = out + bias[:, None]
     return _batch_first(out.reshape((len(weight), *patches.shape[2:])))
 
 
 def _filtered_patches_rule(g: Array, out: Array, patches: Array, weight: Array, bias: Array, *, groups: int) -> Array:
-    return quick.product(_matrices(weight, groups).mT, _matrices(_batch_last(g), groups)).reshape(patches.shape)
+    return product(_matrices(weight, groups).mT, _matrices(_batch_last(g), groups)).reshape(patches.shape)
 
 
 def _filtered_weight_rule(g: Array, out: Array, patches: Array, weight: Array, bias: Array, *, groups: int) -> Array:
-    return quick.product(_matrices(_batch_last(g), groups), _matrices(patches, groups, 2).mT).reshape(weight.shape)
+    return product(_matrices(_batch_last(g), groups), _matrices(patches, groups, 2).mT).reshape(weight.shape)
 
 
 filtered.defvjp(
     _filtered_patches_rule,
     _filtered_weight_rule,
-    lambda g, out, patches, weight, bias, *, groups: np.add.reduce(g, (0, *range(2, g.ndim))),
+    lambda g, out, patches, weight, bias, *, groups: total(g, (0, *range(2, g.ndim))),
 )
 
 
@@ -112,20 +113,22 @@ def mean_tap(patches: Array) -> Array:
     return _batch_first(np.add.reduce(patches, 1) / patches.shape[1])
 
 
-mean_tap.defvjp(lambda g, out, patches: quick.broadcast_to(_batch_last(g / patches.shape[1])[:, None], patches.shape))
+mean_tap.defvjp(lambda g, out, patches: broadcast_to(_batch_last(g / patches.shape[1])[:, None], shape=patches.shape))
 
 
 @op
-def best_tap(patches: Array) -> Array:
+def best_tap(patches: Array, is_padding: Array) -> Array:
     """The maximum of each patch. As in PyTorch, the first of several equal maxima gets the gradient."""
     return _batch_first(np.maximum.reduce(patches, 1))
 
 
-def _best_tap_rule(g: Array, out: Array, patches: Array) -> Array:
+def _best_tap_rule(g: Array, out: Array, patches: Array, is_padding: Array) -> Array:
     taps = patches.shape[1]
     ranks = np.arange(taps, 0, -1, dtype=np.min_scalar_type(taps)).reshape((taps,) + (1,) * (patches.ndim - 2))
     is_best = plain(patches) == _batch_last(plain(out))[:, None]
+    if is_padding is not None:  # Padding is -inf, and so can tie with a real -inf.
+        is_best = is_best & ~plain(is_padding)
     return keep(_batch_last(g)[:, None], np.maximum.reduce(is_best * ranks, 1, keepdims=True) == ranks)
 
 
-best_tap.defvjp(_best_tap_rule)
+best_tap.defvjp(_best_tap_rule, None)

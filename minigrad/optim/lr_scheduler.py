@@ -1,16 +1,28 @@
 """Schedules. Call `step()` after each epoch, and they set the optimizer's learning rate for the next."""
 
 import math
+from abc import ABCMeta
 from collections.abc import Mapping
 from typing import Any
 
 from minigrad import settings
-from minigrad.errors import StateError
+from minigrad.errors import SettingError, StateError
 from minigrad.optim.optimizer import Optimizer
+from minigrad.state import Stateful
 
 
-class LRScheduler:
-    """Subclass it and write `get_lr`, from `self.last_epoch` and `self.base_lr`."""
+class _SetsTheFirstRate(ABCMeta):
+    """`get_lr` needs the attributes of a subclass, so it can be called only when that one's `__init__` has ended."""
+
+    def __call__(cls, *args: Any, **options: Any) -> Any:
+        schedule = super().__call__(*args, **options)
+        if type(schedule).get_lr is not LRScheduler.get_lr:
+            schedule.optimizer.lr = schedule.get_lr()
+        return schedule
+
+
+class LRScheduler(Stateful, metaclass=_SetsTheFirstRate):
+    """Subclass it and write `get_lr`, from `self.last_epoch` and `self.base_lr`. It applies from epoch 0 on."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
@@ -42,7 +54,7 @@ class StepLR(LRScheduler):
         self.step_size, self.gamma = settings.count("step_size", step_size), settings.number("gamma", gamma, low=0)
 
     def get_lr(self) -> float:
-        return self.optimizer.lr * (1 if self.last_epoch % self.step_size else self.gamma)
+        return self.optimizer.lr * (1 if self.last_epoch % self.step_size or not self.last_epoch else self.gamma)
 
 
 class CosineAnnealingLR(LRScheduler):
@@ -51,9 +63,16 @@ class CosineAnnealingLR(LRScheduler):
     def __init__(self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0) -> None:
         super().__init__(optimizer)
         self.T_max, self.eta_min = settings.count("T_max", T_max), settings.number("eta_min", eta_min, low=0)
+        if optimizer.lr == self.eta_min:
+            raise SettingError(
+                f"The learning rate is already at eta_min, {eta_min:g}, as after an earlier schedule, and would stay "
+                "there. To start again, set optimizer.lr first."
+            )
 
     def get_lr(self) -> float:
         """Relative to the current rate, as in PyTorch, so that it combines with other changes to it."""
+        if not self.last_epoch:
+            return self.optimizer.lr
         before, now = ((1 + math.cos(math.pi * t / self.T_max)) / 2 for t in (self.last_epoch - 1, self.last_epoch))
         if (self.last_epoch - 1) % (2 * self.T_max) == self.T_max:  # Leaving the bottom, where `before` is 0.
             return self.optimizer.lr + (self.base_lr - self.eta_min) * now

@@ -6,19 +6,18 @@ from typing import Any
 import numpy as np
 
 from minigrad import settings
-from minigrad.arrays import FLOATS, Array, Shape, read_only, to_array
-from minigrad.autograd.graph import Leaf
-from minigrad.autograd.tensor import Tensor
+from minigrad.arrays import FLOATS, Array, Shape, to_array
+from minigrad.autograd import Tensor, apply_update, gradient_to_apply
 from minigrad.errors import DataError, DTypeError, GraphError, SettingError, ShapeError, StateError, UnsupportedError
-from minigrad.ops.elementwise import cast
-from minigrad.ops.op import Operand, run_whole
-from minigrad.optim.updates import Job, State, Update
+from minigrad.ops import guard, plain
+from minigrad.optim.updates import State, Update
+from minigrad.state import Stateful, after_step, uninterrupted
 
 # A dead unit's running means decay into subnormal floats, where arithmetic can be 45 times slower.
-STEPS_BETWEEN_FLUSHES = 256
+_STEPS_BETWEEN_FLUSHES = 256
 
 
-class Optimizer:
+class Optimizer(Stateful):
     """Steps parameters by a pure function `update(param, grad, state, *, lr, **settings) -> (param, state)`.
 
     `param` and `grad` are arrays. `state` is a dict of arrays and numbers, one for each parameter, that
@@ -26,6 +25,8 @@ class Optimizer:
     """
 
     lr: float
+    state_attributes = ("lr", "steps", "state")
+    _setting_names: tuple[str, ...] = ()
 
     def __init__(self, params: Iterable[Tensor], update: Update, *, lr: float, **options: Any) -> None:
         self.params = _distinct(params)
@@ -39,22 +40,22 @@ class Optimizer:
             setattr(self, name, value)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "lr" and isinstance(value, Operand) and not isinstance(value, Tensor):
-            value = value.call(_rate, (value,), {})  # type: ignore[attr-defined]  # Set inside a compiled step.
-        elif name in vars(self).get("_setting_names", ()):
+        if name == "lr":
+            value = guard.call(_rate, (value,), {})
+        elif name in self._setting_names:
             value = self._checked(name, value)
         super().__setattr__(name, value)
 
     def _checked(self, name: str, value: Any) -> Any:
-        if name == "lr":
-            return _rate(value)
         return value.item() if isinstance(value, np.generic) else value  # A NumPy scalar would promote float32.
+
+    def stateful_parts(self) -> Iterable[Stateful]:
+        return self.params
 
     @property
     def settings(self) -> dict[str, Any]:
         """The learning rate and the rule's other settings, by name."""
-        values = vars(self)
-        return {name: values[name] for name in self._setting_names}
+        return {name: getattr(self, name) for name in self._setting_names}
 
     @property
     def param_groups(self) -> None:
@@ -63,46 +64,38 @@ class Optimizer:
     def zero_grad(self) -> None:
         """Set every parameter's `.grad` to None."""
         for param in self.params:
-            if param._node is not None:
-                param._node.clear()  # type: ignore[attr-defined]
+            param.grad = None
 
     def step(self) -> None:
         """Update every parameter that has a gradient. If anything fails, none is changed."""
-        stepped, jobs = [], []
+        update, options = guard.around(self.update), self.settings
+        moves, states, steps = [], list(self.state), self.steps + 1
         for position, param in enumerate(self.params):
-            leaf: Any = param._node
-            if leaf is None or leaf.grad is None:
-                continue
-            if leaf.stale:
-                raise GraphError(
-                    "backward() added a new gradient onto one that step() had already applied. "
-                    "Call optimizer.zero_grad() before each step's backward()."
-                )
-            stepped.append((position, param, leaf))
-            jobs.append((param._data, leaf.grad, self.state[position]))
-        if not jobs and any(param._node is not None for param in self.params):
+            if (grad := gradient_to_apply(param)) is not None:
+                new, states[position] = _updated(update, plain(param), grad, states[position], options)
+                moves.append((param, new))
+        if not moves and any(param.requires_grad for param in self.params):
             raise GraphError(
                 "None of this optimizer's parameters has a gradient. Call zero_grad(), backward() and step() "
                 "in that order, and make the optimizer from the model that computed the loss."
             )
 
-        for (position, param, leaf), (new, state) in zip(stepped, self._updated(jobs)):
-            param._data, self.state[position], leaf.applied = new, state, True
-        vars(self)["steps"] = steps = self.steps + 1
-        if type(steps) is int and not steps % STEPS_BETWEEN_FLUSHES:  # A compiled step flushes after its program.
-            self._flush()
+        def take_the_step() -> None:
+            for param, new in moves:
+                apply_update(param, new)
+            self.state, self.steps = states, steps
 
-    def _flush(self) -> None:
-        self.state[:] = [{name: _flushed(value) for name, value in each.items()} for each in self.state]
+        uninterrupted(take_the_step)
+        after_step(self._flush_now_and_then, steps)
 
-    def _updated(self, jobs: list[Job]) -> list[tuple[Array, State]]:
-        options = self.settings
-        return [_guarded(self.update, *job, options) for job in jobs]
+    def _flush_now_and_then(self, steps: int) -> None:
+        if not steps % _STEPS_BETWEEN_FLUSHES:
+            self.state = [{name: _flushed(value) for name, value in each.items()} for each in self.state]
 
     def state_dict(self) -> dict[str, Any]:
         """Copies of the settings and of each parameter's state, ready for `mg.save`."""
         return {
-            "rule": self._rule_name(),
+            "rule": self.rule_name,
             "settings": {name: _copied(value) for name, value in self.settings.items()},
             "steps": self.steps,
             "shapes": [param.shape for param in self.params],
@@ -116,7 +109,7 @@ class Optimizer:
             raise StateError(f"An optimizer's state is a dict with the keys {sorted(ours)}, and this is not.")
         shapes = [param.shape for param in self.params]
         comparisons = {
-            "update rule": (saved["rule"], self._rule_name()),
+            "update rule": (saved["rule"], self.rule_name),
             "settings": (sorted(saved["settings"]), sorted(self._setting_names)),
             "parameter shapes": ([tuple(shape) for shape in saved["shapes"]], shapes),
             "number of states": (len(saved["state"]), len(shapes)),
@@ -128,15 +121,17 @@ class Optimizer:
         if problems:
             raise StateError("\n  ".join([f"This state does not fit {type(self).__name__}:", *problems]))
         values = {name: self._checked(name, _copied(value)) for name, value in saved["settings"].items()}
-        steps = settings.count("steps", saved["steps"], low=0)
-        self.state[:] = [{name: _copied(value) for name, value in each.items()} for each in saved["state"]]
-        vars(self).update(values, steps=steps)
+        states = [{name: _copied(value) for name, value in each.items()} for each in saved["state"]]
+        vars(self).update(
+            values, lr=_rate(values["lr"]), steps=settings.count("steps", saved["steps"], 0), state=states
+        )
 
     def _misfits(self, state: State, shape: Shape) -> list[str]:
         """The entries of a saved state that cannot belong to a parameter of this shape."""
         return []
 
-    def _rule_name(self) -> str:
+    @property
+    def rule_name(self) -> str:
         return getattr(self.update, "__name__", type(self.update).__name__)
 
     def __repr__(self) -> str:
@@ -158,28 +153,26 @@ def _distinct(params: Iterable[Tensor]) -> list[Tensor]:
             raise UnsupportedError("minigrad has no parameter groups. Make one optimizer for each group.")
         if not isinstance(param, Tensor):
             raise DTypeError(f"An optimizer steps Tensors, not {type(param).__name__}. Pass model.parameters().")
-        if param._node is not None and type(param._node) is not Leaf:
+        if not param.is_leaf:
             raise GraphError("An optimizer steps leaves, but this Tensor was computed. Use nn.Parameter(values).")
     return distinct
 
 
-def _guarded(update: Update, param: Array, grad: Array, state: State, options: dict[str, Any]) -> tuple[Array, State]:
-    """A user's rule gets read-only arrays, and its result is checked."""
-    state = {name: read_only(value) for name, value in state.items()}
+def _updated(update: Update, param: Array, grad: Array, state: State, options: dict[str, Any]) -> tuple[Array, State]:
     try:
-        result = update(read_only(param), read_only(grad), state, **options)
-    except Exception as error:
-        if isinstance(error, ValueError) and "read-only" in str(error):
-            raise DataError(
-                "An update's arguments are read-only, so return new arrays: `param = param - u`, not `param -= u`."
-            ) from error
-        result = run_whole(error, update, (param, grad, state), options)
+        result: Any = update(param, grad, state, **options)
+    except ValueError as error:
+        if "read-only" not in str(error):
+            raise
+        raise DataError(
+            "An update's arguments are read-only, so return new arrays: `param = param - u`, not `param -= u`."
+        ) from error
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
         raise DTypeError("An update function returns a pair: the new parameter, and its state as a dict.")
-    new: Any = result[0]
-    if not isinstance(new, np.ndarray | np.generic | Operand) or getattr(new, "shape", None) != param.shape:
+    new, state = result
+    if not isinstance(new, (np.ndarray, np.generic)) or new.shape != param.shape:
         raise ShapeError(f"The update must return an array of shape {param.shape}, not {new!r:.60}.")
-    return cast(new, param.dtype), result[1]
+    return new if new.dtype == param.dtype else new.astype(param.dtype), state
 
 
 def _flushed(value: Any) -> Any:

@@ -7,34 +7,16 @@ from typing import Any
 import numpy as np
 
 from minigrad import settings
-from minigrad.arrays import Array, Shape
-from minigrad.autograd.tensor import Tensor
+from minigrad.arrays import Shape
+from minigrad.autograd import Tensor
 from minigrad.errors import SettingError
 from minigrad.optim import updates
-from minigrad.optim.joined import Joined
 from minigrad.optim.optimizer import Optimizer
-from minigrad.optim.updates import Job, State, Update
+from minigrad.optim.updates import State
 
 
 class _BuiltIn(Optimizer):
-    """Our own rules are pure and elementwise. They need no guard, and can take many parameters at once."""
-
-    _joined: Joined | None = None
-
-    def __init__(self, params: Iterable[Tensor], update: Update, **options: Any) -> None:
-        super().__init__(params, update, **options)
-        self._joined = None  # From the start, as a compiled step retraces when an attribute appears.
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_joined": None}
-
-    def _updated(self, jobs: list[Job]) -> list[tuple[Array, State]]:
-        joined, options = self._joined, self.settings
-        if joined is None or not joined.is_current(jobs):
-            if not Joined.suits(jobs):
-                return [self.update(param, grad, state, **options) for param, grad, state in jobs]
-            self._joined = joined = Joined(jobs)
-        return joined.step(self.update, jobs, options)
+    """We know these rules' settings and state, and so can check them."""
 
     def _misfits(self, state: State, shape: Shape) -> list[str]:
         return [name for name, value in state.items() if name != "step" and np.shape(value) != shape]

@@ -9,10 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from minigrad.arrays import Array
-from minigrad.ops.elementwise import cast
 
 State: TypeAlias = dict[str, Any]
-Job: TypeAlias = tuple[Array, Array, State]  # A parameter, its gradient and its state.
 Update: TypeAlias = Callable[..., tuple[Array, State]]
 
 
@@ -20,7 +18,7 @@ def _stepped(param: Array, rate: float, direction: Array) -> Array:
     """param - rate * direction."""
     new = direction * -rate
     new += param
-    return cast(new, param.dtype)  # State from before `model.astype` may have another.
+    return new
 
 
 def _running_mean(mean: Array, decay: float, grad: Array, squared: bool = False) -> Array:

@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from minigrad.autograd import diagnose
-from minigrad.autograd.graph import Node, ancestry
-from minigrad.autograd.tensor import Tensor
+from minigrad.autograd import Tensor, diagnose
+from minigrad.autograd.gradients import graph_of, node_of
+from minigrad.autograd.graph import Node
+from minigrad.autograd.saving import Unsaved
 from minigrad.errors import SettingError
 from minigrad.nn import Module
+from minigrad.ops import plain
 from minigrad.plot import canvas
 
 MAX_BOXES = 40
@@ -37,9 +39,9 @@ def graph(output: Tensor, names: Mapping[str, Tensor] | Module | None = None, *,
 
     names: Tensors to label, by name, or a model, to label its parameters.
     """
-    if output._node is None:
+    nodes = graph_of(output)
+    if not nodes:
         raise diagnose.no_graph()
-    nodes = ancestry([output._node])
     inputs = [pair for node in nodes if node.parents for pair in zip(node.parents, node.inputs)]
     count = len(nodes) + sum(parent is None and value is not None for parent, value in inputs)
     if count > MAX_BOXES:
@@ -79,7 +81,9 @@ def graph(output: Tensor, names: Mapping[str, Tensor] | Module | None = None, *,
 def _boxes(nodes: list[Node], named: Mapping[str, Tensor]) -> list[_Box]:
     """Oldest first."""
     titles = {
-        id(t._node or t._data): " ".join(str(name).split())[:30] for name, t in named.items() if isinstance(t, Tensor)
+        id(node_of(t) or plain(t)): " ".join(str(name).split())[:30]
+        for name, t in named.items()
+        if isinstance(t, Tensor)
     }
     values = {parent: x for node in nodes if node.parents for parent, x in zip(node.parents, node.inputs)}
     boxes: dict[Any, _Box] = {}
@@ -100,8 +104,8 @@ def _boxes(nodes: list[Node], named: Mapping[str, Tensor]) -> list[_Box]:
 
 
 def _shown(value: Any) -> str:
-    shape = value if type(value) is tuple else np.shape(value)  # Backward leaves only the shape of a large array.
-    if type(value) is tuple or math.prod(shape) > 4:
+    shape = np.shape(value)
+    if type(value) is Unsaved or math.prod(shape) > 4:
         return f"shape {shape}"
     numbers = ", ".join(f"{number:.3g}" for number in np.ravel(value).tolist())
     return numbers if math.prod(shape) == 1 else f"[{numbers}]"

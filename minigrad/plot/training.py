@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from minigrad import settings
-from minigrad.arrays import Array
+from minigrad.arrays import Array, column_names
 from minigrad.autograd.mode import no_grad
 from minigrad.autograd.tensor import Tensor
 from minigrad.errors import DataError, DTypeError, SettingError, ShapeError
@@ -76,9 +76,7 @@ def loss_surface(
 
     def loss_at(*values: float) -> float:
         for (name, index), value in zip(chosen, values):
-            moved = np.array(named[name]._data)
-            moved[index] = value
-            named[name]._data = moved
+            named[name].data[index] = value
         return float(loss(twin(x), y).item())
 
     with no_grad():
@@ -143,5 +141,5 @@ def fitted_curve(model: Module, x: Any, y: Any, *, label: str = "model", ax: Axe
 
 
 def _name(data: Any, default: str) -> Any:
-    name = data.columns[0] if hasattr(data, "columns") else getattr(data, "name", None)
+    name = (column_names(data) or [getattr(data, "name", None)])[0]
     return default if name is None else name

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.arrays import Array, read_only, to_array
-from minigrad.autograd.tensor import Tensor, as_tensor, wrap
-from minigrad.ops.op import Function
+from minigrad import tree
+from minigrad.arrays import Array, Function, read_only, to_array
+from minigrad.autograd import Tensor, as_tensor
 from minigrad.randomness import drawing_from
 from minigrad.testing.report import source
 
@@ -53,7 +53,7 @@ def repeatable(call: Function, seed: int) -> Callable[..., Tensor]:
         with drawing_from(rng):
             out = call(*tensors)
         out = joined(out)
-        return out if out.dtype.kind == "f" else wrap(out._data.astype(float))
+        return out if out.dtype.kind == "f" else Tensor(out.detach(), dtype=float)
 
     return function
 
@@ -64,6 +64,4 @@ def joined(out: Any) -> Tensor:
 
 
 def flattened(out: Any) -> list[Tensor]:
-    if isinstance(out, tuple | list | dict):
-        return [part for item in (out.values() if isinstance(out, dict) else out) for part in flattened(item)]
-    return [as_tensor(out)]
+    return list(map(as_tensor, tree.leaves(out)))

@@ -8,11 +8,14 @@ import numpy as np
 from hypothesis import strategies as st
 
 from minigrad import settings
-from minigrad.arrays import Array, to_array
+from minigrad.arrays import Array, Function, to_array
+from minigrad.autograd.gradients import rebind
 from minigrad.autograd.tensor import Tensor, as_tensor
 from minigrad.errors import DTypeError, SettingError, ShapeError
 from minigrad.nn.module import Module
-from minigrad.ops.op import Function, Op, positional_names
+from minigrad.ops.guard import positional_names
+from minigrad.ops.op import Op
+from minigrad.state import Snapshot, with_parts
 from minigrad.testing import strategies
 from minigrad.testing.calls import Arguments, is_float, repeatable
 from minigrad.testing.modules import whole_module_fault
@@ -81,9 +84,8 @@ def check_module(module: Module, *inputs: Any, order: int = 1, seed: int = 0, ex
         raise DTypeError("Pass a module and the shape of one example, as in check_module(nn.Linear(3, 5), (3,)).")
     twin = copy.deepcopy(module).astype(np.float64)
     parameters = {name: p for name, p in twin.named_parameters() if p.requires_grad}
-    starts = {name: p._data for name, p in parameters.items()}
-    buffers = [(buffer, buffer._data) for _, buffer in twin.named_buffers()]
-    modules = [(vars(each), dict(vars(each))) for each in twin.modules()]
+    starts = {name: p.numpy() for name, p in parameters.items()}
+    untouched, modules = Snapshot(with_parts([twin])), list(twin.modules())
     whole_checks_left = 2
     required, optional = positional_names(twin.forward) or ([], [])
 
@@ -95,12 +97,11 @@ def check_module(module: Module, *inputs: Any, order: int = 1, seed: int = 0, ex
         weights = {name: np.asarray(x + shift * rng.standard_normal(x.shape)) for name, x in starts.items()}
 
         def call(*tensors: Tensor) -> Any:
+            untouched.restore()
             for parameter, tensor in zip(parameters.values(), tensors[count:]):
-                parameter._data, parameter._node = tensor._data, tensor._node
-            for buffer, start in buffers:
-                buffer._data, buffer._node = start, None
-            for attributes, start in modules:
-                attributes.update(start, training=training)
+                rebind(parameter, tensor)
+            for each in modules:
+                each.training = training
             return twin(*arguments.replaced([tensor.copy() for tensor in tensors[:count]]))
 
         def explain(arrays: Sequence[Array]) -> tuple[list[str], str]:

@@ -104,7 +104,7 @@ class Comparison:
     @functools.cached_property
     def _is_kink(self) -> bool:
         """Whether the gradient jumps here, or that of any one op does: kinks can cancel each other out."""
-        return self._jumps(self._spread) or any(map(_op_has_kink, self.point.nodes()))
+        return self._jumps(self._spread) or any(_op_has_kink(node) for node in self.point.nodes() if node.op.saves)
 
     def _jumps(self, spread: Array) -> bool:
         return not np.max(spread) <= 1e-4 * max(np.max(abs(g), initial=0) for g in self.found) + 1e-7
@@ -200,7 +200,7 @@ def promotions(point: Point) -> Iterator[str]:
 
 
 def _raw_shares(node: Node) -> Any:
-    arguments = (np.ones_like(node.out), node.out, *node.inputs)
+    arguments = (np.ones(node.out.shape, node.out.dtype), node.out, *node.inputs)
     if node.op.joint_rule:
         return node.op.joint_rule(*arguments, **node.settings)
     return [parent and rule and rule(*arguments, **node.settings) for parent, rule in zip(node.parents, node.op.rules)]

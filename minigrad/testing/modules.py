@@ -7,9 +7,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.arrays import Array
-from minigrad.autograd.graph import Leaf
 from minigrad.autograd.tensor import Tensor
-from minigrad.compiler import compile
 from minigrad.errors import CompileError, NonFiniteError
 from minigrad.nn.module import Module, set_mode
 from minigrad.randomness import drawing_from
@@ -26,7 +24,7 @@ def whole_module_fault(module: Module, arguments: Sequence[Any], training: bool)
         return f"forward pass promotes float32 to float64. Look for {culprits}"
     for each in module.modules():
         for key, value in vars(each).items():
-            if type(value) is Tensor and type(value._node) is Leaf:
+            if type(value) is Tensor and value.requires_grad and value.is_leaf:
                 return f"attribute {key} requires a gradient, but is never trained or saved. Make it an nn.Parameter"
     return _compiled_fault(module, arguments, training)
 
@@ -38,6 +36,11 @@ def _copy(module: Module, dtype: Any, training: bool) -> Module:
 
 
 def _compiled_fault(module: Module, arguments: Sequence[Any], training: bool) -> str | None:
+    try:
+        from minigrad.compiler import compile
+    except ImportError:
+        return None
+
     def run(compiled: bool) -> list[Array]:
         twin = _copy(module, np.float64, training)
 

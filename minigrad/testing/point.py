@@ -11,11 +11,13 @@ from typing import TypeAlias
 import numpy as np
 
 from minigrad.arrays import Array
-from minigrad.autograd.gradients import gradients, gradients_or_zeros
-from minigrad.autograd.graph import Leaf, Node, ancestry, backpropagate
+from minigrad.autograd.gradients import gradients, gradients_or_zeros, graph_of
+from minigrad.autograd.graph import Node, backpropagate
 from minigrad.autograd.mode import grad_mode, recording
+from minigrad.autograd.saving import Unsaved
 from minigrad.autograd.tensor import Tensor, wrap
 from minigrad.errors import NonFiniteError
+from minigrad.ops import plain
 
 TensorFunction: TypeAlias = Callable[..., Tensor]
 
@@ -31,10 +33,10 @@ class Point:
 
     def value(self) -> Array:
         with grad_mode(False):
-            return self.function(*map(wrap, self.inputs))._data
+            return plain(self.function(*map(wrap, self.inputs)))
 
     def recorded(self) -> tuple[Tensor, list[Tensor]]:
-        leaves = [wrap(x, Leaf()) for x in self.inputs]
+        leaves = [Tensor(wrap(x), requires_grad=True) for x in self.inputs]
         with grad_mode(True):
             return self.function(*leaves), leaves
 
@@ -47,15 +49,14 @@ class Point:
             found = gradients([out], leaves, [self.upstream], retain=False, create_graph=False)
         except NonFiniteError:
             return [np.full(x.shape, np.nan) for x in self.inputs]
-        return [None if g is None else np.asarray(g._data) for g in found]
+        return [None if g is None else g.numpy() for g in found]
 
     def dense_autograd(self) -> list[Array]:
         return [np.zeros(x.shape) if g is None else g for g, x in zip(self.autograd(), self.inputs)]
 
     def nodes(self) -> list[Node]:
         """The recorded ops, ending with the output's."""
-        root = self.recorded()[0]._node
-        return [node for node in ancestry([root] if root else []) if node.parents]
+        return [node for node in graph_of(self.recorded()[0]) if node.parents]
 
     def differentiated(self) -> Point:
         """The point for the next order. Its function is this gradient, of the inputs and the upstream."""
@@ -64,7 +65,7 @@ class Point:
             *inputs, upstream = arguments
             create_graph = recording.get()
             with grad_mode(True):
-                variables = [x.copy() if x.requires_grad else wrap(x._data, Leaf()) for x in inputs]
+                variables = [x.copy() if x.requires_grad else Tensor(x, requires_grad=True) for x in inputs]
                 out = self.function(*variables)
             parts: Array = gradients_or_zeros(out, variables, upstream, create_graph)
             return np.concatenate(parts, axis=None)  # type: ignore[return-value]
@@ -107,11 +108,8 @@ class Point:
     def _carried_rounding(self) -> float:
         """Every intermediate result is rounded too, and its gradient says how much of that reaches the output."""
         nodes = self.nodes()
-        try:
-            found = backpropagate([(nodes[-1], self.upstream)], set(nodes), retain_graph=True) if nodes else {}
-        except NonFiniteError:
-            return 0.0
-        return sum(float(np.nansum(abs(g * node.out))) for node, g in found.items())
+        passed = backpropagate([(nodes[-1], self.upstream)], set(nodes)) if nodes else ()
+        return sum(float(np.nansum(abs(g * node.out))) for node, g in passed if type(node.out) is not Unsaved)
 
     def rise(self, position: int, move: Array) -> float:
         """How much `sum(upstream * function)` changes when one input moves. NaN outside the domain."""
@@ -119,7 +117,7 @@ class Point:
         inputs[position] = np.asarray(inputs[position] + move)
         try:
             with grad_mode(False):
-                moved = self.function(*map(wrap, inputs))._data
+                moved = plain(self.function(*map(wrap, inputs)))
         except Exception:
             return math.nan
         return float(np.vdot(self.upstream, moved - self.centre)) if moved.shape == self.centre.shape else math.nan

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from minigrad.arrays import Array
 from minigrad.autograd.tensor import wrap
-from minigrad.errors import GraphError, RuleShapeError, UnsupportedError
+from minigrad.errors import GraphError, KinkError, RuleShapeError, UnsupportedError
 from minigrad.testing import report
 from minigrad.testing.compare import Comparison, Mismatch, compare_with_oracle, promotions
 from minigrad.testing.point import Point, TensorFunction
@@ -109,7 +109,7 @@ class Search:
         overflows: list[object] = []
         try:
             with np.errstate(over="call", call=lambda *event: overflows.append(event)):
-                value = np.array(case.function(*map(wrap, inputs))._data)
+                value = case.function(*map(wrap, inputs)).numpy()
         except Exception as error:
             if isinstance(error, GraphError | UnsupportedError) or "read-only" in str(error):
                 return _raised(case, "forward pass", error)
@@ -143,6 +143,8 @@ class Search:
                 return Failure(case, "gradient promotes float32", [fault, cause])
             if case.also and (fault := case.also()):
                 return Failure(case, fault)
+        except KinkError:
+            return None  # The first derivative has been confirmed, and here there is no second.
         except Mismatch as mismatch:
             return Failure(case, f"{_ORDINALS.get(order, f'derivative of order {order}')} is wrong", [], mismatch)
         except Exception as error:

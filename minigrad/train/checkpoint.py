@@ -10,22 +10,24 @@ node is null, a boolean, a number, a string, or an object with one key:
 import json
 import math
 import os
-import shutil
 import uuid
 import zipfile
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from minigrad import tree
 from minigrad.arrays import Array
-from minigrad.autograd.tensor import Tensor
+from minigrad.autograd import Tensor
 from minigrad.errors import CheckpointError
 
 VERSION = 1
 MAX_BYTES = 4 << 30
 _INDEX = "minigrad"
+_ANY_VERSION = object()
 
 
 def save(state: Any, path: str | os.PathLike[str]) -> None:
@@ -35,52 +37,89 @@ def save(state: Any, path: str | os.PathLike[str]) -> None:
     """
     if not isinstance(path, str | os.PathLike):
         raise CheckpointError(f"save takes the state and then a path, but the path is a {type(path).__name__}.")
-    arrays: dict[str, Any] = {}
-    try:
-        index = json.dumps({"version": VERSION, "state": _encoded(state, arrays, "state")})
-    except RecursionError:
-        raise CheckpointError(f"Cannot save {path}: the state contains itself, or is nested too deeply.") from None
-    arrays[_INDEX] = np.frombuffer(index.encode(), np.uint8)
+    replace(state, path, _ANY_VERSION)
 
-    target = Path(path).resolve()  # Through a link, so that the link survives.
+
+def version_of(path: str | os.PathLike[str]) -> Any:
+    """Something that changes whenever the file is replaced, or None if there is no file."""
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:
+        return None
+    return status.st_ino, status.st_mtime_ns, status.st_size
+
+
+def replace(state: Any, path: str | os.PathLike[str], version: Any) -> Any:
+    """`save`, unless someone else has written the file since `version`. Returns the new version."""
+    members, target = _members(state, path), Path(path).resolve()  # Through a link, so that the link survives.
     if target.exists() and not target.is_file():
         raise CheckpointError(f"Cannot save {path}: it is not a regular file. Give a file name.")
-    draft = target.with_name(f".minigrad-{uuid.uuid4().hex}.tmp")
+    if target.exists() and not (target.stat().st_mode & 0o222 and os.access(target, os.W_OK)):
+        raise CheckpointError(f"Cannot save {path}: the file is read-only. Choose another path, or make it writable.")
+    busy = CheckpointError(f"Cannot save {path}: another run or process is writing to it. Give each its own path.")
+    prefix = f".minigrad-{zlib.crc32(os.fsencode(target.name)):08x}-"
+    draft = target.with_name(f"{prefix}{uuid.uuid4().hex}.tmp")
     try:
+        for abandoned in target.parent.glob(f"{prefix}*.tmp"):  # A save that was killed leaves its draft.
+            abandoned.unlink(missing_ok=True)
         with draft.open("xb") as file:
             if target.exists():
-                shutil.copymode(target, draft)
-            np.savez(file, **arrays)
+                os.chmod(draft, target.stat().st_mode)
+            np.savez(file, **members)
             file.flush()
             os.fsync(file.fileno())
+        written = version_of(draft)
+        if written is None or version not in (_ANY_VERSION, version_of(target)):
+            raise busy
         os.replace(draft, target)
     except OSError as error:
         raise type(error)(error.errno, f"Cannot save the checkpoint: {error.strerror or error}", str(path)) from error
     finally:
         draft.unlink(missing_ok=True)
+    return written
 
 
-def _encoded(value: Any, arrays: dict[str, Any], where: str) -> Any:
-    if isinstance(value, Tensor):
-        value = value.numpy()
-    if isinstance(value, np.ndarray | np.generic):
-        if value.dtype.hasobject or np.ma.is_masked(value):
-            raise CheckpointError(f"Cannot save {where}: it holds objects or masked entries. Convert it to numbers.")
-        member = f"arr_{len(arrays)}"
-        arrays[member] = np.asarray(value)
-        return {"array" if isinstance(value, np.ndarray) else "scalar": member}
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    if isinstance(value, Mapping):
-        keys = [key.item() if isinstance(key, np.generic) else key for key in value]
-        if not all(isinstance(key, str | int | float) for key in keys):
-            raise CheckpointError(f"Cannot save {where}: its keys must be strings or numbers.")
-        return {"dict": [[key, _encoded(item, arrays, f"{where}[{key!r}]")] for key, item in zip(keys, value.values())]}
-    if isinstance(value, list | tuple):
-        items = [_encoded(item, arrays, f"{where}[{i}]") for i, item in enumerate(value)]
-        return {"list" if isinstance(value, list) else "tuple": items}
-    fix = "Save its .state_dict()." if hasattr(value, "state_dict") else "Use arrays, numbers, text, lists and dicts."
-    raise CheckpointError(f"Cannot save {where}, which is a {type(value).__name__}. {fix}")
+def _members(state: Any, path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The arrays of the archive, its index among them."""
+    arrays: dict[str, Any] = {}
+
+    def leaf(value: Any, keys: tree.Path) -> Any:
+        value = value.numpy() if isinstance(value, Tensor) else value
+        if isinstance(value, np.ndarray | np.generic):
+            _check_array(value, keys)
+            member = f"arr_{len(arrays)}"
+            arrays[member] = np.asarray(value)
+            return {"array" if isinstance(value, np.ndarray) else "scalar": member}
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        fix = (
+            "Save its .state_dict()." if hasattr(value, "state_dict") else "Use arrays, numbers, text, lists and dicts."
+        )
+        raise CheckpointError(f"Cannot save state{tree.subscripts(keys)}, which is a {type(value).__name__}. {fix}")
+
+    try:
+        encoded = tree.fold(state, leaf, _container, lambda value: tree.branches(value) is not None)
+        index = json.dumps({"version": VERSION, "state": encoded})
+    except RecursionError:
+        raise CheckpointError(f"Cannot save {path}: the state contains itself, or is nested too deeply.") from None
+    return arrays | {_INDEX: np.frombuffer(index.encode(), np.uint8)}
+
+
+def _check_array(array: Any, keys: tree.Path) -> None:
+    where, npy = f"state{tree.subscripts(keys)}", np.lib.format
+    if array.dtype.hasobject or np.ma.is_masked(array):
+        raise CheckpointError(f"Cannot save {where}: it holds objects or masked entries. Convert it to numbers.")
+    if array.dtype.isbuiltin == 2 or npy.descr_to_dtype(npy.dtype_to_descr(array.dtype)) != array.dtype:
+        raise CheckpointError(f"Cannot save {where}: NumPy's files have no {array.dtype}. Convert it to float32.")
+
+
+def _container(container: Any, items: list[Any], keys: tree.Path) -> Any:
+    if not isinstance(container, Mapping):
+        return {"list" if isinstance(container, list) else "tuple": items}
+    names = [key.item() if isinstance(key, np.generic) else key for key in container]
+    if not all(isinstance(name, str | int | float) for name in names):
+        raise CheckpointError(f"Cannot save state{tree.subscripts(keys)}: its keys must be strings or numbers.")
+    return {"dict": [list(pair) for pair in zip(names, items)]}
 
 
 def load(path: str | os.PathLike[str], *, max_bytes: int = MAX_BYTES) -> Any:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from minigrad import settings
-from minigrad.arrays import Array, to_array
-from minigrad.autograd.tensor import Tensor
+from minigrad.arrays import Array, column_names, to_array
+from minigrad.autograd import Tensor
 from minigrad.errors import DataError, ShapeError
 from minigrad.randomness import generator
 
@@ -65,12 +65,25 @@ def aligned(data: dict[str, Any]) -> list[Array]:
         raise ShapeError(f"{counts or 'There is no data'}. Each needs one row per example, and at least one.")
     indexes = [each.index for each in data.values() if hasattr(each, "iloc")]
     for other in indexes[1:]:
-        if not other.equals(indexes[0]) and other.isin(indexes[0]).all() and indexes[0].isin(other).all():
-            raise DataError(
-                f"{' and '.join(data)} have the same index labels in different orders, so it is unclear which rows "
-                "belong together. To pair them by label pass y.loc[x.index]; by position, y.to_numpy()."
-            )
+        _check_pairing(indexes[0], other, " and ".join(data))
     return list(arrays.values())
+
+
+def _check_pairing(first: Any, other: Any, names: str) -> None:
+    """Rows pair by position. Where two pandas indexes suggest another pairing, that is probably a slip."""
+    if other.equals(first):
+        return
+    if other.isin(first).all() and first.isin(other).all():
+        raise DataError(
+            f"{names} have the same index labels in different orders, so it is unclear which rows "
+            "belong together. To pair them by label pass y.loc[x.index]; by position, y.to_numpy()."
+        )
+    only_counts_rows = any(index.tolist() == list(range(len(index))) for index in (first, other))
+    if other.isin(first).any() and not only_counts_rows:
+        raise DataError(
+            f"{names} share some index labels but not all, as after separate dropna() calls, so their rows may not "
+            "belong together. Drop rows from one table that holds both. To pair them by position, pass y.to_numpy()."
+        )
 
 
 def _numeric(data: Any, name: str) -> Array:
@@ -101,26 +114,26 @@ def checked_examples(data: dict[str, Any]) -> list[Array]:
 
 def column_name(data: Any, position: Sequence[int]) -> str:
     """Words such as `column 'mass', `, or nothing for a plain vector."""
-    if hasattr(data, "columns"):
-        return f"column {data.columns.tolist()[position[0]]!r}, "
-    if getattr(data, "name", None) is not None:
+    if (names := column_names(data)) is not None:
+        return f"column {names[position[0]]!r}, "
+    if getattr(data, "name", None) not in (None, ""):
         return f"column {data.name!r}, "
     return f"column {position[0] if len(position) == 1 else tuple(position)}, " if position else ""
 
 
 def with_columns_of(reference: Any, data: Any, name: str) -> Any:
-    """A DataFrame's columns in the order that training used."""
-    if not (hasattr(reference, "columns") and hasattr(data, "columns")) or data.columns.equals(reference.columns):
+    """A table's columns in the order that training used."""
+    wanted, given = column_names(reference), column_names(data)
+    if wanted is None or given is None or given == wanted:
         return data
-    if set(data.columns) != set(reference.columns):
-        raise DataError(f"{name} has the columns {list(data.columns)}, but training has {list(reference.columns)}.")
-    return data[reference.columns]
+    if set(given) != set(wanted):
+        raise DataError(f"{name} has the columns {given}, but training has {wanted}.")
+    return data.select(wanted) if hasattr(type(data), "select") else data[wanted]
 
 
 def scale_report(original: Any, array: Array, what: str) -> str | None:
     """A sentence on the largest column, if it is far from the size that the starting weights suit."""
-    sample = array[:: max(1, len(array) // _rows_per_chunk(array))].astype(float)
-    sizes = np.sqrt(np.mean(sample**2, axis=0))
+    sizes = np.sqrt(sum(np.sum(chunk.astype(float) ** 2, axis=0) for _, chunk in chunks(array)) / len(array))
     if not np.max(sizes, initial=0) > 10:
         return None
     column = column_name(original, [*map(int, np.unravel_index(np.argmax(sizes), sizes.shape))])

@@ -1,5 +1,6 @@
 """`fit`: the training loop."""
 
+import contextlib
 import math
 import os
 import re
@@ -11,14 +12,14 @@ import numpy as np
 from minigrad import settings
 from minigrad.arrays import Array
 from minigrad.autograd.mode import grad_mode
-from minigrad.errors import DivergenceError, DTypeError, NonFiniteError, SettingError, ShapeError
+from minigrad.errors import DataError, DivergenceError, DTypeError, NonFiniteError, SettingError, ShapeError
 from minigrad.nn import Module
 from minigrad.optim import Optimizer
 from minigrad.optim.lr_scheduler import LRScheduler
 from minigrad.train.data import checked_examples, scale_report, with_columns_of
 from minigrad.train.history import History
 from minigrad.train.progress import Progress
-from minigrad.train.run import Run, as_features, in_mode
+from minigrad.train.run import Run, as_features, in_mode, set_modes
 from minigrad.train.step import Loss
 
 
@@ -66,49 +67,79 @@ def fit(
     if record_path:
         run.history.path = {name: [] for name, _ in model.named_parameters()}
         run.record_path()
-    file = None
-    if checkpoint is not None:
-        from minigrad.train.resume import RunFile  # Only now, as its libraries are slow to import.
+    options = {"epochs": epochs, "patience": patience, "record_path": record_path, "compile": compile}
+    with in_mode(run.modules, training=True), grad_mode(True):
+        file = None
+        if checkpoint is not None:
+            from minigrad.train.resume import RunFile  # Only now, as its libraries are slow to import.
 
-        options = {"epochs": epochs, "patience": patience, "record_path": record_path, "compile": compile}
-        file = RunFile(checkpoint, run, options)
-    finished = (file is not None and file.resume()) or epochs == 0
+            file = RunFile(checkpoint, run, options, callback)
+        is_finished = (file is not None and file.resume()) or epochs == 0
+        try:
+            if not is_finished:
+                _train(run, epochs, patience, callback, Progress(epochs, progress), file)
+            _end_with_the_best(run, validation)
+        except NonFiniteError as error:
+            raise _divergence(error, run, x, y) from error
+        finally:
+            if file is not None:
+                file.close()
+    return run.history
 
-    history, display = run.history, Progress(epochs, progress)
-    latest = safest = run.snapshot()
-    lowest = math.inf
+
+def _train(run: Run, epochs: int, patience: int | None, callback: Any, display: Progress, file: Any) -> None:
+    """The epochs. On an error the model goes back to the last whole one, or after divergence to the safest."""
+    history, lowest, finished = run.history, math.inf, False
+    latest = safest = len(history), run.snapshot()
     try:
-        with in_mode(run.modules, training=True), grad_mode(True):
-            while not finished:
+        while not finished:
+            with file.around_epoch() if file else contextlib.nullcontext():
                 run.train_epoch()
-                if history.loss[-1] < lowest:
-                    lowest, safest = history.loss[-1], latest
-                if patience is not None:
-                    run.note_if_best()
-                    finished = len(history) - (history.best_epoch or 0) >= patience
-                latest = run.snapshot()
-                display.update(history)
-                if callback is not None:
-                    with in_mode(run.modules, training=True):  # In case it calls model.eval().
-                        stop = callback(history)
-                    finished |= stop is True or stop is np.True_
-                finished |= len(history) == epochs
-                if file is not None:
-                    file.save(finished)
+            if history.loss[-1] < lowest:
+                lowest, safest = history.loss[-1], latest
+            if patience is not None:
+                run.note_if_best()
+                finished = len(history) - (history.best_epoch or 0) >= patience
+            latest = len(history), run.snapshot()
+            display.update(history)
+            stopped = callback is not None and _asks_to_stop(callback, run)
+            finished |= stopped or len(history) == epochs
+            if file is not None:
+                file.save(finished, stopped)
     except BaseException as error:
-        lr = optimizer.lr
-        run.forget_after(latest.epoch)
-        run.restore(safest if isinstance(error, NonFiniteError) else latest)
-        if isinstance(error, NonFiniteError):
-            raise _divergence(error, run, x, y, lr, safest.epoch) from error
+        epoch, snapshot = safest if isinstance(error, NonFiniteError) else latest
+        run.failed_at = run.optimizer.lr, epoch
+        run.forget_after(latest[0])
+        snapshot.restore()
+        run.optimizer.zero_grad()
         error.history = history  # type: ignore[attr-defined]
-        error.add_note(f"The model is as it was after epoch {latest.epoch}. This exception's .history has the rest.")
+        error.add_note(f"The model is as it was after epoch {epoch}. This exception's .history has the rest.")
         raise
     finally:
         display.close(history)
-    if run.best is not None:
-        model.load_state_dict(run.best)
-    return history
+
+
+def _asks_to_stop(callback: Callable[[History], Any], run: Run) -> bool:
+    modes = [module.training for module in run.modules]
+    answer = callback(run.history)
+    if not run.model.training:  # It called model.eval() to look at something. A part that it froze stays frozen.
+        set_modes(run.modules, modes)
+    return answer is True or answer is np.True_
+
+
+def _end_with_the_best(run: Run, validation: Any) -> None:
+    if run.best is None or run.validation is None:
+        return
+    if not any(map(math.isfinite, run.history.val_loss)):
+        names = ("validation features", "validation targets")
+        reports = [scale_report(*each) for each in zip(validation, run.validation, names)]
+        error = DataError(
+            "The validation loss was NaN or infinite in every epoch, so patience has no best one to choose. "
+            f"Look for an extreme value in the validation data. {' '.join(filter(None, reports))}"
+        )
+        error.history = run.history  # type: ignore[attr-defined]
+        raise error
+    run.model.load_state_dict(run.best)
 
 
 def _check_parts(
@@ -148,14 +179,15 @@ def _examples(model: Module, x: Any, y: Any, validation: Any) -> tuple[list[Arra
     return [features, targets], [held_x, held_y]
 
 
-def _divergence(error: Exception, run: Run, x: Any, y: Any, lr: float, restored: int) -> DivergenceError:
+def _divergence(error: Exception, run: Run, x: Any, y: Any) -> DivergenceError:
+    lr, restored = run.failed_at
     if run.first_loss is None:
         cause = f"It failed before the first step, so the learning rate is not the cause. {error}"
     else:
         symptom = re.split(r"\. |\.$|, so", str(error))[0]
         cause = f"{symptom}. The learning rate, {lr:g}, is the likely cause: try a tenth of it."
     features = scale_report(x, run.training[0], "features") or "The features look well scaled."
-    targets = None if run.step.is_classifier else scale_report(y, run.training[1], "targets")
+    targets = None if hasattr(run.loss, "ignore_index") else scale_report(y, run.training[1], "targets")
     weights = f"its weights from epoch {restored}" if restored else "its starting weights"
     lines = [f"Training diverged in epoch {len(run.history) + 1}. {cause}", features, targets]
     lines.append(f"The model is back at {weights}. See this error's .history.")

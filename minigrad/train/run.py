@@ -4,40 +4,31 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from minigrad.arrays import Array, read_only
-from minigrad.autograd.mode import no_grad
-from minigrad.autograd.tensor import Tensor, as_tensor, wrap
-from minigrad.errors import NonFiniteError, ShapeError
-from minigrad.nn import Buffer, Linear, Module, Sequential
+from minigrad.autograd import Tensor, as_tensor
+from minigrad.autograd.mode import grad_mode
+from minigrad.errors import GraphError, NonFiniteError, ShapeError
+from minigrad.nn import Linear, Module, Sequential
 from minigrad.nn.module import set_mode
+from minigrad.ops import plain
+from minigrad.ops.stand_in import all_finite
 from minigrad.optim import Optimizer
 from minigrad.optim.lr_scheduler import LRScheduler
 from minigrad.randomness import generator
+from minigrad.state import Snapshot, Stateful, with_parts
 from minigrad.train.data import in_batches
 from minigrad.train.history import History
-from minigrad.train.step import Loss, Step
+from minigrad.train.step import Loss, Step, Weighed, combined, weighed
 
 # A loss this many times the first one, or than 1 if that is larger, counts as diverged though still finite.
 _BLOW_UP = 1e8
 
 # A full batch of a memory-mapped array goes through the model in pieces of about this size.
 _PIECE_BYTES = 4 << 20
-
-
-class Snapshot(NamedTuple):
-    """A run between two epochs. Arrays are never written to, so taking one copies nothing."""
-
-    epoch: int
-    arrays: list[Array]
-    buffers: list[tuple[Tensor, Array]]
-    state: list[dict[str, Any]]
-    steps: int
-    lr: float
-    schedule: dict[str, Any] | None
 
 
 @dataclass
@@ -53,13 +44,23 @@ class Run:
     history: History = field(default_factory=History)
     first_loss: float | None = None
     best: dict[str, Array] | None = None  # The model's state at `history.best_epoch`.
+    failed_at: tuple[float, int] = (0.0, 0)  # The learning rate then, and the epoch that the model went back to.
 
     def __post_init__(self) -> None:
         self.step = Step(self.model, self.loss, self.optimizer)
-        self.modules, self.tensors = list(self.model.modules()), self.step.tensors
-        # Assigning to a buffer's attribute puts a new Buffer there.
-        self.buffers = [(vars(m), name) for m in self.modules for name, v in vars(m).items() if isinstance(v, Buffer)]
+        self.modules = list(self.model.modules())
         self.piece = max(2, _PIECE_BYTES // max(1, self.training[0][:1].nbytes))
+        # Whether the model, and then the loss, has shown that it needs a graph even to be measured.
+        self._graphs_needed = 0
+        self.find_state()
+
+    def find_state(self) -> None:
+        """Call this again when the objects that have state may have changed."""
+        parts = (self.model, self.loss, self.optimizer, self.scheduler)
+        self._stateful = with_parts(part for part in parts if isinstance(part, Stateful))
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self._stateful)
 
     def choose_step(self, epochs: int, compile: bool | None, is_mapped: bool) -> None:
         examples = len(self.training[0])
@@ -68,79 +69,92 @@ class Run:
         else:
             self.step.compile(epochs, math.ceil(examples / (self.batch_size or examples)), compile)
 
-    def _batches(self) -> Iterator[tuple[Array, ...]]:
-        x, y = self.training
-        if self.batch_size is None:
-            yield x, y
+    def _batches(self, data: Sequence[Array], size: int | None, shuffle: bool) -> Iterator[tuple[Array, ...]]:
+        count = len(data[0])
+        if size is None:
+            yield tuple(data)
             return
-        order = generator().permutation(len(x))
+        order = generator().permutation(count) if shuffle else np.arange(count)
         # Batch norm cannot train on one example, so a lone last one joins the batch before it.
-        tail = self.batch_size + 1 if self.step.has_batch_norm and len(x) % self.batch_size == 1 else 0
-        yield from in_batches(self.training, order[: max(0, len(x) - tail)], self.batch_size)
-        yield from in_batches(self.training, order[-tail:], tail) if tail else ()
+        tail = size + 1 if self.step.has_batch_norm and count % size == 1 else 0
+        yield from in_batches(data, order[: max(0, count - tail)], size)
+        yield from in_batches(data, order[-tail:], tail) if tail else ()
 
     def train_epoch(self) -> None:
-        total, lr, is_sum = 0.0, self.optimizer.lr, self.step.is_sum
+        lr, batches = self.optimizer.lr, self._batches(self.training, self.batch_size, shuffle=True)
         with np.errstate(over="ignore", invalid="ignore"):  # Divergence gets an error, not warnings first.
-            for value, size in self.step.losses(self._batches(), is_first=self.first_loss is None):
-                total += value if is_sum else value * size
-                if self.first_loss is None:
-                    self.first_loss = value
-            if not all(np.isfinite(param._data).all() for param in self.optimizer.params):
+            loss = combined(self._watched(self.step.losses(batches, is_first=self.first_loss is None)))
+            if not all(all_finite(plain(param)) for param in self.optimizer.params):
                 raise NonFiniteError("The weights became NaN or infinite.")
-            if value > _BLOW_UP * max(abs(self.first_loss or 0), 1):
-                raise NonFiniteError(f"The loss grew from {self.first_loss:.3g} to {value:.3g}.")
             if self.validation or self.metrics:
-                self._measure()
+                self.measure()
         self.history.lr.append(lr)
-        self.history.loss.append(total if is_sum else total / len(self.training[0]))
+        self.history.loss.append(loss)
         self.record_path()
         if self.scheduler:
             self.scheduler.step()
 
+    def _watched(self, losses: Iterator[Weighed]) -> Iterator[Weighed]:
+        last = next(losses)
+        if self.first_loss is None:
+            self.first_loss = float(last[0])
+        yield last
+        for last in losses:
+            yield last
+        if last[0] > _BLOW_UP * max(abs(self.first_loss), 1):
+            raise NonFiniteError(f"The loss grew from {self.first_loss:.3g} to {float(last[0]):.3g}.")
+
     def record_path(self) -> None:
         if self.history.path:
             for name, parameter in self.model.named_parameters():
-                self.history.path[name].append(np.array(parameter._data))
+                self.history.path[name].append(np.array(plain(parameter)))
 
-    def predict(self, x: Array) -> Tensor:
-        rows = max(self.batch_size or 1, min(self.piece, 1024))
-        with no_grad(), in_mode(self.modules, training=False):
-            parts = [as_tensor(self.model(Tensor(x[start : start + rows]))) for start in range(0, len(x), rows)]
-        return wrap(np.concatenate([part._data for part in parts]))
-
-    def _measure(self) -> None:
-        x, y = self.validation or self.training
-        prediction = self.predict(x)
+    def measure(self) -> None:
+        """Add the validation loss and the metrics to the history. The batches are the size that training uses."""
+        data, size = self.validation or self.training, self.batch_size
+        if self.step.is_batch_size_free:  # Then the size that is quickest, within bounded memory, gives the same.
+            size = max(size or 1, min(self.piece, 1024))
+        predictions, losses = [], []
+        with in_mode(self.modules, training=False):
+            for x, y in self._batches(data, size, shuffle=False):
+                prediction, loss = self.evaluated(x, y if self.validation else None)
+                predictions += [plain(as_tensor(prediction))] if self.metrics else []
+                losses.append(loss)
         if self.validation:
-            with no_grad():
-                self.history.val_loss.append(self.loss(prediction, Tensor(y)).item())
-        values = prediction.numpy()
+            self.history.val_loss.append(combined(losses))
+        if not self.metrics:
+            return
+        values, y = read_only(np.concatenate(predictions)), data[1]
         # A column against a vector would broadcast to a matrix in a metric written by hand.
         values = values[..., 0] if values.shape == (*y.shape, 1) else values
         targets = read_only(y[..., 0] if y.shape[1:] == (1,) and values.shape != y.shape else y)
         for name, metric in self.metrics.items():
             self.history.metrics.setdefault(name, []).append(_one_number(metric(values, targets), name))
 
+    def evaluated(self, x: Array, y: Array | None) -> tuple[Any, Weighed]:
+        """The prediction, and its loss. Nothing is recorded, unless the model or the loss takes gradients itself."""
+        while True:
+            try:
+                with grad_mode(self._graphs_needed > 0):
+                    prediction = self.model(Tensor(x))
+                if y is None:
+                    return prediction, (0.0, None)
+                with grad_mode(self._graphs_needed > 1):
+                    value, weight = weighed(self.loss, prediction, y)
+                return prediction, (value.item(), weight)
+            except GraphError:
+                if self._graphs_needed == 2:
+                    raise
+                self._graphs_needed += 1
+
     def note_if_best(self) -> None:
         losses, best = self.history.val_loss, self.history.best_epoch
-        if best is None or losses[-1] < losses[best - 1] or math.isnan(losses[best - 1]):
+        if (
+            best is None
+            or losses[-1] < losses[best - 1]
+            or (not math.isfinite(losses[best - 1]) and math.isfinite(losses[-1]))
+        ):
             self.history.best_epoch, self.best = len(losses), self.model.state_dict()
-
-    def snapshot(self) -> Snapshot:
-        optimizer, arrays = self.optimizer, [tensor._data for tensor in self.tensors]
-        schedule = self.scheduler.state_dict() if self.scheduler else None
-        buffers = [(held[name], held[name]._data) for held, name in self.buffers]
-        return Snapshot(len(self.history), arrays, buffers, optimizer.state[:], optimizer.steps, optimizer.lr, schedule)
-
-    def restore(self, snapshot: Snapshot) -> None:
-        for tensor, array in zip(self.tensors, snapshot.arrays):
-            tensor._data, tensor.grad = array, None
-        for (held, name), (buffer, array) in zip(self.buffers, snapshot.buffers):
-            held[name], buffer._data = buffer, array
-        self.optimizer.state[:], self.optimizer.steps, self.optimizer.lr = snapshot.state, snapshot.steps, snapshot.lr
-        if self.scheduler and snapshot.schedule:
-            self.scheduler.load_state_dict(snapshot.schedule)
 
     def forget_after(self, epoch: int) -> None:
         """Drop whatever an unfinished epoch had already added to the history."""
@@ -166,15 +180,24 @@ def as_features(x: Array, model: Module) -> Array:
 
 @contextmanager
 def in_mode(modules: Sequence[Module], training: bool) -> Iterator[None]:
-    """Set the mode of a model, given as `model.modules()`, and afterwards give each module back its own."""
+    """Set the mode of a model, given as `model.modules()`, and afterwards give each module back its own.
+
+    A part in evaluation mode, inside a model that is in training mode, was put there on purpose. It stays.
+    """
     before = [module.training for module in modules]
     try:
         if any(type(module).train is not Module.train for module in modules):
             set_mode(modules[0], training)
         else:  # The same, without walking the model on every epoch.
-            for module in modules:
-                module.training = training
+            set_modes(modules, [training] * len(modules))
+        if training and before[0]:
+            set_modes(modules, [module.training and mode for module, mode in zip(modules, before)])
         yield
     finally:
-        for module, mode in zip(modules, before):
+        set_modes(modules, before)
+
+
+def set_modes(modules: Sequence[Module], modes: Sequence[bool]) -> None:
+    for module, mode in zip(modules, modes):
+        if module.training != mode:
             module.training = mode

@@ -3,102 +3,151 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
-import numpy as np
-
+from minigrad import nn
 from minigrad.arrays import Array
-from minigrad.autograd.tensor import Tensor, wrap
-from minigrad.compiler.compiled import Compiled, compile, has_fast_extra
-from minigrad.errors import CompileError, SettingError
-from minigrad.nn import BatchNorm1d, BatchNorm2d, Module, Sequential
-from minigrad.ops.op import is_ours
+from minigrad.autograd import Tensor
+from minigrad.autograd.diagnose import refuses_outer_broadcast
+from minigrad.autograd.tensor import wrap
+from minigrad.errors import CompileError, DataError, DTypeError, SettingError
+from minigrad.nn.module import saved_tensors
+from minigrad.nn.reduction import divisors
+from minigrad.ops import plain
+from minigrad.ops.guard import is_ours
 from minigrad.optim import Optimizer
 
 Loss: TypeAlias = Callable[[Any, Any], Tensor]
+Weighed: TypeAlias = tuple[Any, Any]  # A batch's loss, and its weight among the batches or None if it is a sum.
 
 # How many steps repay tracing, and building kernels for a tiny model.
 STEPS_FOR_REPLAY, STEPS_FOR_KERNELS = 300, 40_000
 
 
-class Step:
-    def __init__(self, model: Module, loss: Loss, optimizer: Optimizer) -> None:
-        self.model, self.loss, self.optimizer = model, loss, optimizer
-        self.tensors = tensors = list({id(t): t for t in [*model._saved().values(), *optimizer.params]}.values())
-        self.is_sum = getattr(loss, "reduction", None) == "sum"
-        self.is_classifier = hasattr(loss, "ignore_index")
-        self.has_batch_norm = any(isinstance(module, BatchNorm1d | BatchNorm2d) for module in model.modules())
+def weighed(loss: Loss, prediction: Any, target: Array) -> Weighed:
+    """Call a loss. Ours say what they divided by. Any other counts as a mean over the examples, unless it says not."""
+    seen: list[tuple[Tensor, Any]] = []
+    tokens = divisors.set(seen), refuses_outer_broadcast.set(True)
+    try:
+        value = loss(prediction, wrap(target))
+    finally:
+        divisors.reset(tokens[0])
+        refuses_outer_broadcast.reset(tokens[1])
+    if not isinstance(value, Tensor):
+        raise DTypeError(f"The loss must return a Tensor computed from the prediction, not {type(value).__name__}.")
+    for reduced, weight in seen:
+        if reduced is value:
+            return value, weight
+    return value, None if getattr(loss, "reduction", None) == "sum" else len(target)
 
-        def step(x: Array, y: Array) -> Array:
+
+def combined(batches: Iterable[Weighed]) -> float:
+    """The loss of all the batches together."""
+    total, weights, is_mean = 0.0, 0.0, False
+    for value, weight in batches:
+        if weight is None:
+            total += float(value)
+        else:
+            is_mean = True
+            total += float(value) * float(weight)
+            weights += float(weight)
+    if is_mean and not weights:
+        raise DataError("Every label is ignored or has a weight of 0, so there is no loss. Check ignore_index.")
+    return total / weights if is_mean else total
+
+
+def _parts(model: nn.Module) -> list[Any]:
+    modules = list(model.modules())
+    return modules + [layer for module in modules if isinstance(module, nn.Sequential) for layer in module]
+
+
+def _mixes_examples(part: Any) -> bool:
+    """Only of our own layers can we know that an example's output does not depend on the rest of its batch."""
+    is_across_the_batch = getattr(part, "axis", -1) not in (-1, 1) or getattr(part, "start_axis", 1) < 1
+    return not is_ours(part) or isinstance(part, nn.BatchNorm1d | nn.BatchNorm2d) or is_across_the_batch
+
+
+class Step:
+    def __init__(self, model: nn.Module, loss: Loss, optimizer: Optimizer) -> None:
+        self.model, self.loss, self.optimizer = model, loss, optimizer
+        self.tensors = tensors = list({id(t): t for t in [*saved_tensors(model).values(), *optimizer.params]}.values())
+        self.has_batch_norm = any(isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d) for module in model.modules())
+        self.is_batch_size_free = not any(map(_mixes_examples, _parts(model))) and is_ours(getattr(loss, "func", loss))
+
+        def step(x: Array, y: Array) -> Weighed:
             _clear_gradients(tensors)
-            value = loss(model(wrap(x)), wrap(y))
+            value, weight = weighed(loss, model(wrap(x)), y)
             value.backward()
             optimizer.step()
             _clear_gradients(tensors)
-            return value._data.reshape(())
+            return plain(value).reshape(()), weight
 
-        self._eager: Callable[[Array, Array], Array] = step
-        self._compiled: Compiled | None = None
+        self._eager: Callable[[Array, Array], Weighed] = step
+        self._compiled: Any = None
         self._must_compile = self._compiles_last_batch = False
 
     def compile(self, epochs: int, batches: int, wanted: bool | None) -> None:
         """Decides from the size of the run alone, so that a resumed run does the same arithmetic."""
-        modules, steps = list(self.model.modules()), epochs * batches
-        parts = [*modules, self.loss, self.optimizer, self.optimizer.update]
-        parts += [layer for module in modules if isinstance(module, Sequential) for layer in module]
-        if wanted or (wanted is None and all(map(is_ours, parts)) and steps >= STEPS_FOR_REPLAY):
-            # What kernels save per step grows with the model, and they take a few seconds to build.
-            is_repaid = steps * (1 + sum(tensor.size for tensor in self.tensors) / 30_000) >= STEPS_FOR_KERNELS
-            self._compiled = compile(self._eager, backend="numba" if is_repaid and has_fast_extra() else "numpy")
-            self._must_compile = bool(wanted)
-            self._compiles_last_batch = epochs >= STEPS_FOR_REPLAY  # A short one needs a program of its own.
+        parts, steps = [*_parts(self.model), self.loss, self.optimizer, self.optimizer.update], epochs * batches
+        if not (wanted or (wanted is None and all(map(is_ours, parts)) and steps >= STEPS_FOR_REPLAY)):
+            return
+        try:
+            from minigrad.compiler import compiled
+        except ImportError:
+            if wanted:
+                raise
+            return
+        # What kernels save per step grows with the model, and they take a few seconds to build.
+        is_repaid = steps * (1 + sum(tensor.size for tensor in self.tensors) / 30_000) >= STEPS_FOR_KERNELS
+        self._compiled = compiled.compile(
+            self._eager, backend="numba" if is_repaid and compiled.has_kernels() else "numpy"
+        )
+        self._must_compile = bool(wanted)
+        self._compiles_last_batch = epochs >= STEPS_FOR_REPLAY  # A short one needs a program of its own.
 
     def add_up_in_pieces(self, rows: int) -> None:
         """For a full batch that does not fit in memory."""
-        loss = self.loss
-        has_class_weights = self.is_classifier and getattr(loss, "weight", None) is not None
-        if self.has_batch_norm or has_class_weights or not hasattr(loss, "reduction"):
+        if not self.is_batch_size_free:
             raise SettingError(
-                "A full batch of a memory-mapped array is added up in pieces, which batch norm, class weights "
-                "and a loss of your own do not allow. Give a batch_size, or load it with np.array(x)."
+                "A full batch of a memory-mapped array is added up in pieces. Batch norm, or a layer or a loss of "
+                "your own, might give another result that way. Give a batch_size, or load it with np.array(x)."
             )
 
-        def counted(targets: Array) -> int:
-            return int(np.count_nonzero(targets != getattr(loss, "ignore_index", np.nan)))
-
-        def step(x: Array, y: Array) -> Array:
-            total, everything = np.float64(0), counted(y)
+        def step(x: Array, y: Array) -> Weighed:
+            pieces = []
             _clear_gradients(self.tensors)
             for start in range(0, len(x), rows):
-                piece = slice(start, start + rows)
-                if share := counted(y[piece]) / everything:
-                    value = loss(self.model(wrap(x[piece])), wrap(y[piece])) * (1 if self.is_sum else share)
-                    value.backward()
-                    total += value.item()
+                value, weight = weighed(self.loss, self.model(wrap(x[start : start + rows])), y[start : start + rows])
+                (value if weight is None else value * float(weight)).backward()
+                pieces.append((value.item(), weight))
+            whole, weights = combined(pieces), [float(weight) for _, weight in pieces if weight is not None]
+            for tensor in self.tensors:
+                if weights and tensor.grad is not None:
+                    tensor.grad = tensor.grad / sum(weights)
             self.optimizer.step()
             _clear_gradients(self.tensors)
-            return total
+            return whole, None
 
         self._eager = step
 
-    def losses(self, batches: Iterable[tuple[Array, ...]], is_first: bool) -> Iterator[tuple[float, int]]:
-        """Step on each batch, and yield its loss and its size. Nothing else may touch the model meanwhile."""
-        later = self._compiled._call_unguarded if self._compiled else self._eager
+    def losses(self, batches: Iterable[tuple[Array, ...]], is_first: bool) -> Iterator[Weighed]:
+        """Step on each batch, and yield its loss. Nothing else may touch the model meanwhile."""
+        later = self._compiled.again if self._compiled else self._eager
         # The very first step creates the optimizer's state, so a program for it would run only once.
         step = self._eager if is_first else self._compiled or self._eager
         usual_size = 0
         for x, y in batches:
             usual_size = usual_size or len(x)
             if len(x) != usual_size and not self._compiles_last_batch:
-                yield float(self._eager(x, y)), len(x)
+                yield self._eager(x, y)
                 continue
             try:
-                value = step(x, y)
+                result = step(x, y)
             except CompileError:
                 if self._must_compile or not self._compiled:
                     raise
                 self._compiled, later = None, self._eager  # Nobody asked to compile, so nobody should see it fail.
-                value = later(x, y)
-            step = later
-            yield float(value), len(x)
+                result = later(x, y)
+            step = self._compiled if step is self._eager and self._compiled else later
+            yield result
 
 
 def _clear_gradients(tensors: list[Tensor]) -> None:

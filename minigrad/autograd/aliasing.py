@@ -1,0 +1,83 @@
+"""Whether NumPy would give a view or a copy. The answer comes from ops, shapes and axis order, never from addresses."""
+
+from __future__ import annotations
+
+import enum
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minigrad.arrays import Array, Settings, Shape
+from minigrad.ops import index, shape
+from minigrad.ops.op import Op
+
+
+class Alias(enum.Enum):
+    """How a result is tied to the Tensor that it was cut from."""
+
+    WRITABLE = enum.auto()  # An ordinary view.
+    BROADCAST = enum.auto()  # A view that repeats elements, and so is read-only.
+    SNAPSHOT = enum.auto()  # Such as one element, which NumPy copies and PyTorch does not. A write is refused.
+    COPY = enum.auto()
+    DOUBTFUL = enum.auto()  # A copy, but only because the base is not in C order, which its owner may not know.
+
+
+class Step(NamedTuple):
+    """One op on the way from a base to a view."""
+
+    op: Op
+    settings: Settings
+    before: Step | None
+
+    def from_the_base(self) -> list[Step]:
+        steps = [self]
+        while steps[-1].before is not None:
+            steps.append(steps[-1].before)
+        return steps[::-1]
+
+    def taken_on(self, array: Array) -> Array:
+        """What NumPy gives for all the steps so far."""
+        for step in self.from_the_base():
+            forward = step.op.forward
+            array = _AS_IN_NUMPY.get(step.op, getattr(forward, "function", forward))(array, **step.settings)
+        return array
+
+    def gives_a_view_of(self, array: Array) -> bool:
+        result = self.taken_on(array)
+        return result is array or result.base is array
+
+    def positions(self, base_shape: Shape) -> Array:
+        """Take the steps on an array of flat indices, to find which elements of the base the view covers."""
+        return self.taken_on(np.arange(math.prod(base_shape)).reshape(base_shape))
+
+
+def of(step: Step, inherited: Alias, base: Array, source_shape: Shape, out: Array) -> Alias:
+    """The tie between a base and `out`, given the tie of the view that the last step was taken on."""
+    if inherited is Alias.SNAPSHOT or not out.size or isinstance(base, np.generic):
+        return Alias.COPY
+    if isinstance(out, np.generic):
+        return Alias.SNAPSHOT
+    if step.op is shape.broadcast_to:
+        return Alias.BROADCAST
+    if step.op is index.getitem:
+        return Alias.COPY if index.has_arrays(step.settings["index"]) else inherited
+    if step.op in _ALWAYS_VIEWS or (step.op is shape.reshape and _long_axes(source_shape) == _long_axes(out.shape)):
+        return inherited
+
+    # Whether a reshape copies depends on the order of the axes in memory. An empty array in that order will tell.
+    is_in_c_order = base.ndim < 2 or base.flags.c_contiguous
+    if is_in_c_order and step.before is None and step.op.built_in:
+        return inherited
+    if step.gives_a_view_of(np.empty_like(base, bool)):
+        return inherited
+    return Alias.DOUBTFUL if not is_in_c_order and step.gives_a_view_of(np.empty(base.shape, bool)) else Alias.COPY
+
+
+def _long_axes(sizes: Shape) -> list[int]:
+    return [size for size in sizes if size != 1]
+
+
+_ALWAYS_VIEWS = (index.getitem, index.last_diagonal, shape.transpose, shape.flip)
+# Our versions of these copy where that saves memory or time.
+_AS_IN_NUMPY: dict[Op, Any] = {index.getitem: lambda x, index: x[index], shape.broadcast_to: np.broadcast_to}

@@ -1,0 +1,75 @@
+"""What a graph holds on to: copies of what could change, no values that go unread, and little once it is used."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from minigrad import tree
+from minigrad.arrays import Array, Settings, read_only
+from minigrad.autograd import diagnose
+from minigrad.autograd.graph import Node
+from minigrad.ops.operand import Operand, plain
+from minigrad.ops.stand_in import StandIn
+
+# Types whose values cannot change, and so need no copy.
+UNCHANGING = frozenset([float, int, bool, np.float32, np.float64, str, slice, type(None), type(Ellipsis)])
+
+# Arrays of this size cost less than the node that holds them, so they stay. A graph can then be read after backward.
+SMALL = 16
+
+
+class Unsaved:
+    """All that is left of an array that the graph has let go of."""
+
+    __slots__ = ("dtype", "shape", "size")
+
+    def __init__(self, array: Array) -> None:
+        self.shape, self.dtype, self.size = array.shape, array.dtype, array.size
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+
+def keep_only_shapes(node: Node) -> None:
+    """Without this, a loop that assigns into an array n times would keep all n versions of it."""
+    if node.out.size > SMALL:
+        node.out = Unsaved(node.out)
+    for position, parent in enumerate(node.parents):
+        if parent is not None and parent.parents and node.inputs[position].size > SMALL:
+            node.inputs[position] = Unsaved(node.inputs[position])
+
+
+def free(passed: Iterable[tuple[Node, Array]]) -> None:
+    """Let go of the large arrays of nodes that backward has been through. Each comes with its gradient, if small."""
+    for node, g in passed:
+        node.is_freed, node.settings = True, {}
+        if g is None:
+            node.out = Unsaved(node.out)
+        elif not node.keeps_grad:
+            node.grad = g
+        inputs = node.inputs
+        for position, value in enumerate(inputs):
+            if type(value) is np.ndarray and value.size > SMALL:
+                inputs[position] = Unsaved(value)
+
+
+def copied(settings: Settings) -> Settings:
+    """Settings are saved for backward too, so index arrays and lists among them are copied like any other input."""
+    for value in settings.values():
+        if type(value) not in UNCHANGING and not (type(value) is tuple and UNCHANGING.issuperset(map(type, value))):
+            return tree.mapped(_copied_setting, settings)  # type: ignore[no-any-return]
+    return settings
+
+
+def _copied_setting(setting: Any) -> Any:
+    if type(setting) in UNCHANGING:
+        return setting
+    if isinstance(setting, Operand):
+        if setting._is_recorded():  # type: ignore[attr-defined]
+            raise diagnose.dropped_graph("Passing it to an op by keyword, as a setting,")
+        return read_only(plain(setting))
+    if isinstance(setting, StandIn):
+        return setting.snapshot() if isinstance(setting, np.ndarray) else setting
+    return setting.copy() if isinstance(setting, np.ndarray | dict) or hasattr(type(setting), "iloc") else setting

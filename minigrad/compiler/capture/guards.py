@@ -1,0 +1,271 @@
+"""Conditions under which a function would read the same values again.
+
+Globals and closure variables are found in its code. Attributes of objects are seen as the function looks them up.
+Anything else that it can reach, such as a list or a class, is guarded whole, or refused.
+"""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import functools
+import inspect
+import types
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from minigrad.compiler.capture import allowed, hooks
+from minigrad.compiler.capture.allowed import impure, is_pure, refusal
+from minigrad.compiler.capture.bytecode import references
+from minigrad.compiler.capture.hooks import ABSENT
+from minigrad.compiler.namespace import Namespace, is_true
+from minigrad.ops.op import Op
+from minigrad.state import Stateful
+
+MAX_ARRAY_BYTES = 16 << 20
+MAX_GUARDS = 20_000
+
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # Bits of a class's __flags__.
+
+
+@dataclass
+class Guard:
+    condition: str
+    path: str  # What the user calls the thing.
+    undo: Callable[[], object] | None = None  # Puts it back, if the traced function changed it.
+
+
+class Guards:
+    """The walk from a value to all that it can reach. `Captured` adds objects and classes to it."""
+
+    def __init__(self, names: Namespace) -> None:
+        self.names = names
+        self.guards: dict[str, Guard] = {}
+        self._visited: dict[Hashable, Any] = {}  # The values keep the ids in the keys from being reused.
+
+    def visit_instance(self, instance: Any, path: str) -> None:
+        raise NotImplementedError
+
+    def visit_class(self, kind: type, path: str, attribute: str | None = None) -> None:
+        raise NotImplementedError
+
+    def on_class_use(self, name: str | None) -> None:
+        """Some code looks up `super().name` or, for None, takes `type(self)`."""
+        raise NotImplementedError
+
+    def require(self, condition: str, path: str, undo: Callable[[], object] | None = None) -> None:
+        self.guards.setdefault(condition, Guard(condition, path, undo))
+        if len(self.guards) > MAX_GUARDS:
+            problem = f"takes the values to check past {MAX_GUARDS:,}"
+            raise refusal(path, problem, "Keep numbers in an array or a Tensor")
+
+    def bind(
+        self, expression: str, value: Any, path: str, undo: Callable[[], object] | None = None, then: Sequence[str] = ()
+    ) -> None:
+        """Guard that an expression keeps its value. Go on to the value, or `then` to the attributes looked up on it."""
+        name = self.names.name(value)
+        if _is_plain(value) or (type(value) is tuple and all(map(_is_plain, value))):
+            condition = f"({expression} is {name} or {self.names.name(same_value)}({expression}, {name}))"
+        else:
+            condition = f"{expression} is {name}"
+        self.require(condition, path, undo)
+        self.follow(value, then, path)
+
+    def entry(self, holder: dict[str, Any], key: str, value: Any, path: str, then: Sequence[str] = ()) -> None:
+        """Guard one name in the dict of a module or an object, where it has this value or is ABSENT."""
+        name = self.names.name(holder)
+        if value is ABSENT:
+            self.require(f"{key!r} not in {name}", path, functools.partial(holder.pop, key, None))
+        else:
+            self.bind(f"{name}[{key!r}]", value, path, functools.partial(holder.__setitem__, key, value), then)
+
+    def undo_changes(self, scope: dict[str, Any]) -> list[str]:
+        """Put back what has changed since it was guarded, and return the paths of those things."""
+        changed = [guard for guard in self.guards.values() if guard.undo and not is_true(guard.condition, scope)]
+        for guard in reversed(changed):
+            if guard.undo:
+                guard.undo()
+        return [guard.path for guard in changed]
+
+    def is_new(self, thing: Any, aspect: Hashable = None) -> bool:
+        count = len(self._visited)
+        self._visited[id(thing), aspect] = thing
+        return len(self._visited) > count
+
+    def follow(self, value: Any, attributes: Sequence[str], path: str) -> None:
+        """Code that says `config.scale` or `np.linalg.solve` reaches only that much of a module, namespace or class."""
+        if not attributes or attributes[0].startswith("__"):
+            return self.visit(value, path)
+        key, rest, longer = attributes[0], attributes[1:], f"{path}.{attributes[0]}"
+        if isinstance(value, type):
+            self.visit_class(value, path, key)
+        elif isinstance(value, types.ModuleType) and is_pure(value.__name__):
+            self.follow(getattr(value, key, None), rest, longer)
+        elif isinstance(value, types.ModuleType) or type(value) is types.SimpleNamespace:
+            held = vars(value)
+            self.entry(held, key, held.get(key, ABSENT), longer, rest)
+            if key not in held:
+                self.entry(held, "__getattr__", held.get("__getattr__", ABSENT), longer)
+            if type(value).__flags__ & _HEAP_TYPE and not is_pure(type(value).__module__):
+                self.visit_class(type(value), path)
+        else:
+            self.visit(value, path)
+
+    def visit(self, value: Any, path: str) -> None:
+        kind = type(value)
+        if allowed.is_immutable(value) or (kind is Op and value.built_in) or not self.is_new(value):
+            return
+        if kind in (np.ndarray, np.void) and not value.dtype.hasobject:
+            self._array(value, path)
+        elif kind in (list, set, dict, OrderedDict, defaultdict):
+            self._container(value, path)
+        elif kind in (tuple, frozenset):
+            for position, item in enumerate(value):
+                self.visit(item, f"{path}[{position}]")
+        elif kind is types.SimpleNamespace:
+            self._container(vars(value), path, dotted=True)
+        elif kind is types.FunctionType:
+            self._function(value, path)
+        elif isinstance(value, type):
+            self.visit_class(value, path)
+        elif isinstance(value, types.ModuleType):
+            hooks.watch_module(value)
+        elif kind in _WRAPPERS or (isinstance(value, functools.partial) and is_pure(kind.__module__)):
+            for name in _WRAPPERS.get(kind, ("func", "args", "keywords")):
+                self.visit(getattr(value, name), path)
+            if kind is functools.partial:
+                self._own_attributes(value, path)
+        elif isinstance(value, Stateful) or (_is_watchable(kind) and not hasattr(kind, "iloc")):
+            self.visit_instance(value, path)
+        elif inspect.isroutine(value) or inspect.isgetsetdescriptor(value) or kind in (type(np.sum), np.ufunc):
+            self._opaque_function(value, path)
+        elif kind.__module__.startswith("numpy.random"):
+            raise impure(path, kind.__module__)
+        else:
+            raise refusal(path, f"is a {kind.__name__}, whose changes cannot be seen", "Pass its data as an argument")
+
+    def _array(self, array: Any, path: str) -> None:
+        if array.nbytes > MAX_ARRAY_BYTES:
+            raise refusal(path, "is too large to compare on each call", "Pass it as an argument, or make it a Tensor")
+        name, content, dtype = map(self.names.name, (array, array.tobytes(), array.dtype))
+        same = f"{name}.shape == {array.shape} and {name}.tobytes() == {content} and {name}.dtype == {dtype}"
+        self.require(same, path, functools.partial(np.copyto, np.asarray(array), array.copy()))
+
+    def _container(self, container: Any, path: str, dotted: bool = False) -> None:
+        name, before = self.names.name(container), container.copy()
+
+        def undo() -> None:
+            container.clear()
+            (container.extend if type(container) is list else container.update)(before)
+
+        if type(container) is list:
+            self.require(f"len({name}) == {len(container)}", path, undo)
+        else:
+            self.require(f"[*{name}] == {self.names.name(list(container))}", path, undo)
+            self.visit(tuple(container), path)
+        if type(container) is defaultdict:
+            self.bind(f"{name}.default_factory", container.default_factory, path)
+        if type(container) is not set:
+            for key, item in container.items() if isinstance(container, dict) else enumerate(container):
+                self.bind(
+                    f"{name}[{self.names.code(key)}]", item, f"{path}.{key}" if dotted else f"{path}[{key!r}]", undo
+                )
+
+    def _own_attributes(self, function: Any, path: str) -> None:
+        name, held = self.names.name(function), vars(function)
+        if held:
+            self.require(f"{name}.__dict__ is {self.names.name(held)}", path)
+            self._container(held, path, dotted=True)
+        else:
+            self.require(f"not {name}.__dict__", f"{path}'s attributes", held.clear)
+
+    def _function(self, function: types.FunctionType, path: str) -> None:
+        name, scope, cells = self.names.name(function), function.__globals__, _filled_cells(function)
+        module = scope.get("__name__")
+        if is_pure(module) or not allowed.is_readable(module):
+            self._opaque_function(function, path, module)
+            for key, cell in cells.items():  # A library's decorator keeps the user's function here.
+                self.visit(cell.cell_contents, key)
+            return
+        self.require(f"{name}.__code__ is {self.names.name(function.__code__)}", path)
+        for attribute in ("__defaults__", "__kwdefaults__"):
+            if defaults := getattr(function, attribute):
+                self.bind(f"{name}.{attribute}", defaults, f"{path}.{attribute}")
+        self._own_attributes(function, path)
+        for kind, key, attributes in references(function.__code__):
+            if kind == "global":
+                self.entry(scope, key, scope.get(key, ABSENT), key, attributes)
+                self.follow(None if key in scope else getattr(builtins, key, None), attributes, key)
+            elif kind == "closure" and key in cells:
+                value = cells[key].cell_contents
+                undo = functools.partial(setattr, cells[key], "cell_contents", value)
+                self.bind(f"{self.names.name(cells[key])}.cell_contents", value, key, undo, attributes)
+            elif kind in ("super", "own class"):
+                self.on_class_use(key if kind == "super" else None)
+            elif kind == "hidden":
+                raise refusal(f"{key} in {path}", "reads what a program cannot check", "Do that outside the function")
+            elif kind == "import" and (not is_pure(key) or key.startswith(("numpy", "minigrad", "builtins"))):
+                raise refusal(f"`import {key}` in {path}", "hides what it uses", "Import at the top of the file")
+
+    def _opaque_function(self, function: Any, path: str, module: str | None = None) -> None:
+        """A function whose code is not read must come from a library that is known to be pure."""
+        owner = getattr(function, "__self__", None)
+        if owner is None or isinstance(owner, types.ModuleType):
+            module = (
+                module or getattr(function, "__module__", None) or getattr(function, "__objclass__", object).__module__
+            )
+        else:  # A built-in method is as pure as the built-in class that has it.
+            self.visit(owner, path)
+            bases = (owner if isinstance(owner, type) else type(owner)).__mro__
+            module = next((base for base in bases if function.__name__ in vars(base)), object).__module__
+        if (
+            not is_pure(module)
+            or type(function) is np.ufunc
+            or getattr(function, "__name__", "") in allowed.IMPURE_NAMES
+        ):
+            raise impure(path, module)
+
+
+# Objects that only hold others, with the attributes that they hold them in.
+_WRAPPERS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__func__", "__self__"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget", "fset", "fdel"),
+    slice: ("start", "stop", "step"),
+}
+
+
+def _is_watchable(kind: type) -> bool:
+    """Whether a class is written in Python, all the way down."""
+    is_in_python = [base.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE for base in kind.__mro__]
+    return is_in_python[0] and all(
+        in_python or base in allowed.WATCHABLE_BASES or base.__module__ == "typing"
+        for base, in_python in zip(kind.__mro__, is_in_python)
+    )
+
+
+def _filled_cells(function: types.FunctionType) -> dict[str, types.CellType]:
+    """The closure's variables that have a value yet."""
+    cells = {}
+    for key, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+        with contextlib.suppress(ValueError):
+            _ = cell.cell_contents
+            cells[key] = cell
+    cells.pop("__class__", None)
+    return cells
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in (int, float, str) or (isinstance(value, np.number) and allowed.is_immutable(value))
+
+
+def same_value(a: Any, b: Any) -> bool:
+    """Stricter than ==, which takes 1 for 1.0 and 0.0 for -0.0."""
+    if type(a) is tuple and type(b) is tuple:
+        return len(a) == len(b) and all(map(same_value, a, b))
+    return type(a) is type(b) and (a is b or (_is_plain(a) and (a == b or a != a) and str(a) == str(b)))

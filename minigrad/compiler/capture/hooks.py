@@ -1,0 +1,143 @@
+"""Seeing which attributes a function really reads, and giving it tracers for its state, in one thread only.
+
+While a function is traced, the classes of the objects that it can reach carry these hooks. For any other thread a hook
+does just what the class would have done, so no real object ever holds a tracer.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+import types
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+ABSENT: Any = object()
+
+
+class Listener(Protocol):
+    def on_lookup(self, instance: Any, name: str, caller: types.FrameType) -> None: ...
+    def on_get(self, instance: Any, name: str, real: Callable[[Any], Any]) -> Any: ...
+    def on_set(self, instance: Any, name: str, value: Any, hook: StateHook) -> None: ...
+
+
+listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
+
+_owner: dict[str, object] = {}  # One trace at a time has the hooks. Unlike a lock, this is safe to release twice.
+_replaced: dict[tuple[type, str], Any] = {}
+_modules: list[types.ModuleType] = []
+
+
+def acquire(owner: object) -> None:
+    while _owner.setdefault("trace", owner) is not owner:
+        time.sleep(0.001)
+
+
+def release(owner: object) -> None:
+    """Take every hook off again."""
+    if _owner.get("trace") is not owner:
+        return
+    for (kind, name), original in _replaced.items():
+        if original is not ABSENT:
+            type.__setattr__(kind, name, original)
+        elif name in vars(kind):
+            type.__delattr__(kind, name)
+    for module in _modules:
+        module.__class__ = types.ModuleType
+    _replaced.clear()
+    _modules.clear()
+    del _owner["trace"]
+
+
+@contextlib.contextmanager
+def unheard() -> Iterator[None]:
+    """Objects behave as they do for other threads."""
+    token = listener.set(None)
+    try:
+        yield
+    finally:
+        listener.reset(token)
+
+
+def attributes_of(kind: type) -> dict[str, Any]:
+    """`vars(kind)`, as it is without hooks."""
+    found = {name: _replaced.get((kind, name), value) for name, value in vars(kind).items()}
+    return {name: value for name, value in found.items() if value is not ABSENT}
+
+
+def attribute_of(kind: type, name: str) -> Any:
+    return _replaced.get((kind, name), vars(kind).get(name, ABSENT))
+
+
+def _install(kind: type, name: str, hook: Any) -> None:
+    _replaced[kind, name] = vars(kind).get(name, ABSENT)
+    type.__setattr__(kind, name, hook)
+
+
+def _lookup_hook(kind: Any, own: Any) -> Callable[[Any, str], Any]:
+    def __getattribute__(instance: Any, name: str) -> Any:
+        if (listening := listener.get()) is not None:
+            listening.on_lookup(instance, name, sys._getframe(1))
+        return super(kind, instance).__getattribute__(name) if own is ABSENT else own(instance, name)
+
+    return __getattribute__
+
+
+def watch_class(kind: type) -> None:
+    """Report every lookup on an instance, whether by a dot, getattr, a format string, `match` or a library."""
+    if (kind, "__getattribute__") not in _replaced:
+        _install(kind, "__getattribute__", _lookup_hook(kind, attribute_of(kind, "__getattribute__")))
+
+
+class _WatchedModule(types.ModuleType):
+    pass
+
+
+def watch_module(module: types.ModuleType) -> None:
+    watch_class(_WatchedModule if type(module) is types.ModuleType else type(module))
+    if type(module) is types.ModuleType:
+        _modules.append(module)
+        module.__class__ = _WatchedModule
+
+
+class StateHook:
+    """Stands in a class for one attribute of its instances' state."""
+
+    def __init__(self, name: str, original: Any) -> None:
+        self.name, self.original = name, original
+        self.is_in_dict = not hasattr(original, "__set__")  # Otherwise it is a slot or a property.
+
+    def __get__(self, instance: Any, kind: Any = None) -> Any:
+        if instance is None:
+            return self.original
+        listening = listener.get()
+        return self.real(instance) if listening is None else listening.on_get(instance, self.name, self.real)
+
+    def __set__(self, instance: Any, value: Any) -> None:
+        if (listening := listener.get()) is None:
+            self.set_real(instance, value)
+        else:
+            listening.on_set(instance, self.name, value, self)
+
+    def real(self, instance: Any) -> Any:
+        if not self.is_in_dict:
+            return self.original.__get__(instance)
+        value = object.__getattribute__(instance, "__dict__").get(self.name, self.original)
+        if value is ABSENT:
+            raise AttributeError(self.name)
+        return value
+
+    def set_real(self, instance: Any, value: Any) -> None:
+        if self.is_in_dict:
+            object.__getattribute__(instance, "__dict__")[self.name] = value
+        else:
+            self.original.__set__(instance, value)
+
+
+def intercept_state(kind: Any) -> None:
+    for name in kind.state_attributes:
+        current = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), ABSENT)
+        if type(current) is not StateHook:
+            _install(kind, name, StateHook(name, current))

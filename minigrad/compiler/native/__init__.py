@@ -1,0 +1,1 @@
+"""Stage 4, with the `fast` extra: turn runs of those calls into machine code."""

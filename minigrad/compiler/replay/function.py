@@ -1,0 +1,150 @@
+"""A recording as one generated function: check the guards, load, compute, and only then write."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from minigrad import tree
+from minigrad.arrays import Array
+from minigrad.autograd.graph import Node
+from minigrad.autograd.leaves import Leaf
+from minigrad.autograd.tensor import Tensor, wrap
+from minigrad.autograd.views import Detached
+from minigrad.compiler.namespace import Code, Namespace, fits, is_true
+from minigrad.compiler.program import Variable, draw
+from minigrad.compiler.replay.source import Body, NumPySource
+from minigrad.compiler.trace.recording import Recording, ReturnedTensor
+from minigrad.errors import CompileError
+from minigrad.ops.op import op
+
+MISS: Any = object()  # A guard failed: this program is not for this call.
+EAGER: Any = object()  # A check on the values failed.
+
+
+class Replay:
+    def __init__(self, recording: Recording, kernels: bool, calls_until_kernels: int) -> None:
+        self.recording, self.inputs, self.names = recording, recording.inputs, recording.inputs.names
+        self.calls_until_kernels = calls_until_kernels
+        self.conditions = self.inputs.conditions + [
+            (each.condition, each.path) for each in self.inputs.captured.guards.values()
+        ]
+        if self.inputs.trace.reads_memory_order:
+            loads = [load for load in self.inputs.loads.values() if len(load.strides) > 1]
+            self.conditions += [
+                (f"{a.expression}.strides == {a.strides}", f"the memory order of {a.path}") for a in loads
+            ]
+        # After such a call every guard still holds, as it runs none of the user's code.
+        self.keeps_guards = recording.is_steady and not any(each.runs_users_code for each in recording.instructions)
+        self._build(kernels)
+
+    def count_call(self) -> None:
+        self.calls_until_kernels -= 1
+        if not self.calls_until_kernels:
+            self._build(kernels=True)
+
+    def _build(self, kernels: bool) -> None:
+        recording, names = self.recording, self.names
+        if kernels:
+            from minigrad.compiler.native.schedule import kernel_body
+
+            body = kernel_body(recording)
+        else:
+            body = self._numpy_body()
+        shapes = [fits(v.name, v, names) for v in self.inputs.loads if v not in body.self_checked]
+        draws = any(each.function is draw or each.runs_users_code for each in recording.instructions)
+        lines = [
+            "try:",
+            f"    if not (skips_guards or {' and '.join(condition for condition, _ in self.conditions)}): return MISS",
+            *(f"    {variable.name} = {load.expression}" for variable, load in self.inputs.loads.items()),
+            f"    if not ({' and '.join(shapes) or True}): return MISS",
+            "except Exception: return MISS",
+            *["stream = generator().bit_generator.state"] * draws,
+            "try:",
+            *(f"    {line}" for line in body.lines or ["pass"]),
+            "except (CheckFailed, Exception):",
+            *["    generator().bit_generator.state = stream"] * draws,
+            "    return EAGER",
+            *self._ending(body.borrowed),
+        ]
+        scope = {**names, "MISS": MISS, "EAGER": EAGER}  # Python looks globals up quickly only in a plain dict.
+        exec("\n    ".join(["def run(args, kwargs, skips_guards=False):", *lines]), scope)
+        self.run = scope.pop("run")
+
+    def _numpy_body(self) -> Body:
+        recording = self.recording
+        borrowed = {variable for variable, load in self.inputs.loads.items() if load.is_argument}
+        for instruction in recording.instructions:
+            if instruction.is_view and not borrowed.isdisjoint(instruction.variables):
+                borrowed.add(instruction.out)
+        return Body(NumPySource(self.names, tuned=True).body(recording.instructions, recording.outputs()), borrowed)
+
+    def _ending(self, borrowed: set[Variable]) -> list[str]:
+        """The lines that write the state back and return the result."""
+        names, recording = self.names, self.recording
+
+        def owned(value: Any) -> Any:
+            return Code(f"{value.name}.copy()") if type(value) is Variable and value in borrowed else value
+
+        def returned(value: Any) -> Any:
+            if type(value) is not ReturnedTensor:
+                is_array = (value.kind if type(value) is Variable else type(value)) is np.ndarray
+                return Code(f"{names.code(value)}.copy()") if is_array else value
+            maker = _with_unusable_graph if value.has_graph else _former_view if value.is_view else wrap
+            return Code(value.expression or f"{names.function(maker)}({names.code(owned(value.value))})")
+
+        writes = [f"    {each.target} = {names.code(tree.mapped(owned, each.value))}" for each in recording.writes]
+        # If Ctrl-C lands among the writes, they are finished first, so that no step is left half taken.
+        lines = ["try:", *writes, "except BaseException:", *writes, "    raise"] if writes else []
+        lines += [f"{names.name(function)}{names.code(args)}" for function, args in recording.calls_after]
+        return [*lines, f"return {names.code(tree.mapped(returned, recording.result))}"]
+
+    def listing(self) -> str:
+        """The program for a person to read."""
+        recording, names = self.recording, Namespace()
+        body = NumPySource(names, tuned=False).body(recording.instructions, recording.outputs())
+        body += [f"{each.path} = {names.code(each.value)}" for each in recording.writes if type(each.value) is not str]
+        body.append(f"return {names.code(recording.bare_result())}")
+        loads = [f"{v.name} = {load.path}  # {_type_of(v)}" for v, load in self.inputs.loads.items()]
+        arrays = [(name, value) for name, value in names.items() if type(value) is np.ndarray]
+        constants = [f"# {name} is a constant, {_type_of(Variable(name, value))}" for name, value in arrays]
+        return "\n".join([*loads, *constants, "", *body])
+
+    def culprit(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+        """What differs between this call and the traced one."""
+        scope = {**self.names, "args": args, "kwargs": kwargs}
+        loads = self.inputs.loads.items()
+        shapes = [(fits(load.expression, v, self.names), f"the shape or dtype of {load.path}") for v, load in loads]
+        return next((path for test, path in self.conditions + shapes if not is_true(test, scope)), "its state")
+
+
+def _type_of(variable: Variable) -> str:
+    return variable.kind.__name__ if variable.weak else f"{variable.dtype}{list(variable.shape)}"
+
+
+@op
+def compiled_result(x: Array) -> Array:
+    return x
+
+
+def _no_way_back(g: Array, out: Array, x: Array) -> Array:
+    raise CompileError("A compiled function keeps no graph. Compile the whole step, with backward() inside it.")
+
+
+compiled_result.defvjp(_no_way_back)
+
+
+def _with_unusable_graph(value: Array) -> Tensor:
+    """Eagerly this result would have a graph. Going back through it must fail, not give too small a gradient."""
+    return wrap(value, Node(compiled_result, [_NOWHERE], [value], {}, value))
+
+
+def _former_view(value: Array) -> Tensor:
+    """Eagerly this result would be a view. A write to it must fail, not go missing."""
+    reason = "A compiled function returns a copy of a view, so a write would not reach the original. Take a .copy()."
+    return Detached(value, None, _NOWHERE_TENSOR, reason)
+
+
+_NOWHERE_TENSOR = Tensor(0.0)
+_NOWHERE = Leaf(_NOWHERE_TENSOR)

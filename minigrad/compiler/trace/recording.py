@@ -1,0 +1,213 @@
+"""Running a function once on Tracers, and leaving no mark of having done so."""
+
+from __future__ import annotations
+
+import contextvars
+import os
+import traceback
+import types
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from minigrad import tree
+from minigrad.arrays import Function
+from minigrad.autograd import Tensor
+from minigrad.autograd.leaves import Leaf
+from minigrad.autograd.mode import recording
+from minigrad.autograd.views import View
+from minigrad.compiler.capture import hooks
+from minigrad.compiler.program import CheckFailed, Instruction, Variable, without_dead_work
+from minigrad.compiler.trace.inputs import Inputs
+from minigrad.compiler.trace.overlay import Write
+from minigrad.compiler.trace.tracer import RecordingGenerator, Trace, Tracer, symbolic
+from minigrad.errors import CompileError
+from minigrad.ops import plain, registry
+from minigrad.ops.op import Op
+from minigrad.randomness import drawing_from
+from minigrad.state import Snapshot, postponed, uninterrupted, with_parts
+
+is_tracing: contextvars.ContextVar[bool] = contextvars.ContextVar("is_tracing", default=False)
+
+
+@dataclass
+class ReturnedTensor:
+    value: Any  # A Variable or a constant.
+    has_graph: bool
+    is_view: bool  # Of something that outlives the call.
+    expression: str | None  # Set if it is an argument or a captured Tensor, which is returned itself.
+
+
+@dataclass
+class Recording:
+    inputs: Inputs
+    failure: BaseException | None = None
+    instructions: list[Instruction] = field(default_factory=list)
+    writes: list[Write] = field(default_factory=list)
+    calls_after: list[tuple[Function, tuple[Any, ...]]] = field(default_factory=list)
+    result: Any = None
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether the state that it leaves has the form of the state that it takes."""
+        return all(write.keeps_form for write in self.writes)
+
+    def state_variables(self) -> list[Variable]:
+        return tree.leaves([write.value for write in self.writes], Variable)
+
+    def outputs(self) -> list[Variable]:
+        """The variables that are written or returned."""
+        return self.state_variables() + tree.leaves((self.bare_result(), self.calls_after), Variable)
+
+    def bare_result(self) -> Any:
+        return tree.mapped(lambda value: value.value if type(value) is ReturnedTensor else value, self.result)
+
+    def written_expressions(self) -> Iterator[tuple[str, Any]]:
+        for write in self.writes:
+            for keys, value in tree.walk(write.value, tree.branches):
+                yield write.expression + tree.subscripts(keys), value
+
+    def snapshot(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Snapshot:
+        """The state that a call with these arguments can change."""
+        captured = [owner.instance for owner in self.inputs.overlay.owners.values() if owner.is_captured]
+        return Snapshot(with_parts([*captured, *tree.leaves((args, kwargs), Tensor)]))
+
+    def refusal(self) -> CompileError:
+        """For a function that does not run on Tracers. It names the user's line."""
+        error: Any = self.failure
+        if str(error).startswith("Cannot compile"):
+            return CompileError(str(error))
+        libraries = tuple(os.path.dirname(str(library.__file__)) + os.sep for library in (tree, np))
+        frames = traceback.extract_tb(error.__traceback__)
+        frame = next((each for each in reversed(frames) if not each.filename.startswith(libraries)), None)
+        where = f"{frame.filename}, line {frame.lineno}:\n    {frame.line}" if frame else "this function."
+        advice = "" if isinstance(error, CompileError) else ". Move this out of the function, or into an @mg.op."
+        return CompileError(f"Cannot compile {where}\n{error}{advice}")
+
+
+def record(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recording:
+    for lists_are_data in (True, False):  # A list of numbers that fails as data may be meant as a shape.
+        session = _Session(lists_are_data, args, kwargs)
+        try:
+            # In a context of its own, so that not even Ctrl-C can leave a mode or a listener set.
+            contextvars.copy_context().run(session.run, function)
+            session.close()
+        except BaseException:
+            uninterrupted(session.close)
+            raise
+        found = session.finished()
+        if found.failure is None or isinstance(found.failure, CheckFailed) or not session.has_lists:
+            break
+    return found
+
+
+class _Session:
+    """One attempt at tracing. It listens to the hooks, and passes on what they report."""
+
+    def __init__(self, lists_are_data: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.trace, self.args, self.kwargs = Trace(), args, kwargs
+        self.inputs = Inputs(self.trace, lists_are_data)
+        self.outcome = Recording(self.inputs)
+        self.has_lists = any(type(value) is list for _, value in tree.walk((args, kwargs), tree.branches))
+        self.changed: list[str] = []
+
+    def on_lookup(self, instance: Any, name: str, caller: types.FrameType) -> None:
+        token = hooks.listener.set(None)
+        try:
+            self.inputs.captured.on_lookup(instance, name, caller)
+        except CompileError as error:
+            self.trace.fail(error)
+        finally:
+            hooks.listener.reset(token)
+
+    def on_get(self, instance: Any, name: str, real: Callable[[Any], Any]) -> Any:
+        try:
+            return self.inputs.overlay.get(instance, name, real)
+        except CompileError as error:
+            self.trace.fail(error)
+
+    def on_set(self, instance: Any, name: str, value: Any, hook: hooks.StateHook) -> None:
+        if type(value) is np.ndarray and id(instance) in self.inputs.overlay.owners:
+            value = self.trace.record(np.asarray, (value,), {})  # An optimizer could not add a Tracer into a constant.
+        try:
+            self.inputs.overlay.set(instance, name, value, hook)
+        except CompileError as error:
+            self.trace.fail(error)
+
+    def run(self, function: Function) -> None:
+        hooks.acquire(self)
+        try:
+            self._guard_surroundings(function)
+            args, kwargs = self.inputs.arguments(self.args, "args"), self.inputs.arguments(self.kwargs, "kwargs")
+            given = tree.mapped(id, (args, kwargs))
+            calls_after: list[Any] = []
+            postponed.set(calls_after)
+            is_tracing.set(True)
+            hooks.listener.set(self)
+            with drawing_from(RecordingGenerator(self.trace)):  # type: ignore[arg-type]
+                result = function(*args, **kwargs)
+            if self.trace.errors:
+                raise self.trace.errors[0][1]
+            if tree.mapped(id, (args, kwargs)) != given:
+                raise CompileError("It changes a list or a dict that it was given. Return the new values instead.")
+            self.outcome.result = tree.mapped(self._returned, result)
+            self.outcome.calls_after = tree.mapped(symbolic, calls_after)
+            hooks.listener.set(None)
+            self.outcome.writes = list(self.inputs.overlay.writes())
+            self.inputs.overlay.guard_aliasing(self.outcome.writes)
+        except (Exception, CheckFailed) as error:
+            refusals = [each for _, each in self.trace.errors if isinstance(each, CompileError)]
+            self.outcome.failure = refusals[0] if refusals and not isinstance(error, CompileError) else error
+
+    def _guard_surroundings(self, function: Function) -> None:
+        captured, names = self.inputs.captured, self.inputs.names
+        for kind in (Tensor, Leaf):
+            hooks.intercept_state(kind)
+        captured.require(f"{names.name(recording)}.get() is {recording.get()}", "the gradient mode")
+        # NumPy's dispatch reaches users' ops without the function's naming them.
+        captured.require(
+            f"len({names.name(registry.HISTORY)}) == {len(registry.HISTORY)}", "the ops for NumPy functions"
+        )
+        for each in registry.NUMPY_FUNCTIONS.values():
+            if type(each) is Op and not each.built_in:
+                captured.visit(each, each.name)
+        captured.visit(function, getattr(function, "__name__", type(function).__name__))
+
+    def _returned(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            owners = self.inputs.overlay.owners
+            if id(value) in owners:
+                return ReturnedTensor(symbolic(plain(value)), False, False, owners[id(value)].expression)
+            node = value._node
+            has_graph = node is not None and not (node.parents and node.is_freed)
+            is_view = type(value) is not Tensor and not (type(value) is View and value._is_number())
+            return ReturnedTensor(symbolic(plain(value)), has_graph, is_view, None)
+        if value is None or type(value) is Tracer or isinstance(value, np.ndarray | np.generic | int | float | str):
+            return symbolic(value)
+        raise CompileError(
+            f"It returns a {type(value).__name__}. Return Tensors, arrays or numbers, in tuples or dicts."
+        )
+
+    def close(self) -> None:
+        """Safe to call again, if Ctrl-C cuts it short."""
+        hooks.release(self)
+        self.trace.close()
+        self.changed += self.inputs.captured.undo_changes(
+            {**self.inputs.names, "args": self.args, "kwargs": self.kwargs}
+        )
+
+    def finished(self) -> Recording:
+        outcome, inputs = self.outcome, self.inputs
+        for owner in inputs.overlay.owners.values():
+            owner.values.clear()
+            owner.instance = owner.instance if owner.is_captured else None
+        if self.changed:
+            raise CompileError(
+                f"Cannot compile this function: it changes {self.changed[0]}, and a program would do that only once. "
+                "Do that outside the function, or keep the value in a Tensor and assign into it: t[...] = new."
+            )
+        if outcome.failure is None:
+            outcome.instructions = without_dead_work(self.trace.instructions, outcome.outputs())
+        return outcome

@@ -1,0 +1,222 @@
+"""Tracer: a stand-in for an array that writes down each NumPy call made on it.
+
+It carries this call's real value along, so NumPy itself works out every shape and dtype.
+"""
+
+from __future__ import annotations
+
+import copy
+import operator
+import sys
+import traceback
+from collections.abc import Hashable, Sequence
+from types import FrameType
+from typing import Any, NoReturn
+
+import numpy as np
+
+from minigrad import tree
+from minigrad.arrays import Array, Function, Settings, read_only
+from minigrad.compiler.program import VIEWS, Instruction, Variable, check, draw
+from minigrad.errors import CompileError, UnknownValueError
+from minigrad.ops import facade
+from minigrad.ops.facade import OPERATORS, ArrayFacade
+from minigrad.ops.guard import Guarded
+from minigrad.ops.index import masked
+from minigrad.ops.operand import Operand, plain
+from minigrad.randomness import drawing_from, generator
+
+_REWRITES = {
+    "Conversion to an ndarray": "Leave out np.asarray and .numpy(). To index an array with it, make that a Tensor.",
+    "Writing into an ndarray": "Write `a = a + x` rather than `a += x`, or work on a Tensor.",
+    "Assignment into an ndarray": "Assign into a Tensor instead.",
+}
+_FIXED_SHAPE = {*OPERATORS, *VIEWS, facade.astype, check, draw, np.count_nonzero, np.stack, np.concatenate, np.clip}
+_FIXED_SHAPE |= {np.asarray}
+# These give a view or a copy according to the memory order of their input, which may differ on a later call.
+_MAY_BE_VIEWS = {facade.reshape, np.reshape, np.ravel, np.ascontiguousarray, np.asfortranarray}
+
+
+class Trace:
+    """The instructions so far."""
+
+    def __init__(self) -> None:
+        self.instructions: list[Instruction] = []
+        self.generator = copy.deepcopy(generator())  # The real one is drawn from when the program runs.
+        self.is_open, self.reads_memory_order = True, False
+        # Errors that no op recovered from. If the function returns all the same, it caught one and took a detour.
+        self.errors: list[tuple[int, Exception]] = []
+        self._draws: list[tuple[Instruction, list[FrameType]]] = []
+        self._variables = 0
+        self._seen: dict[Hashable, tuple[Variable, Any]] = {}
+
+    def variable(self, example: Any, prefix: str = "v") -> Variable:
+        self._variables += 1
+        return Variable(f"{prefix}{self._variables}", example)
+
+    def record(self, function: Function, args: Sequence[Any], options: Settings, *, fixed_shape: bool = False) -> Any:
+        """Make the call on the real values, write it down, and return Tracers for its results."""
+        tracers: list[Tracer] = []
+
+        def as_written(argument: Any) -> Any:
+            if type(argument) is not Tracer:  # An array is copied, as the caller may go on to change it.
+                return np.array(argument) if isinstance(argument, np.ndarray) else argument
+            if argument.trace is not self or not self.is_open:
+                raise CompileError("A value from an earlier trace was kept. Return results rather than storing them.")
+            tracers.append(argument)
+            return argument.variable
+
+        given = tree.mapped(plain, (tuple(args), options))
+        written = tree.mapped(as_written, given)
+        fixed_shape |= function in _FIXED_SHAPE or isinstance(getattr(function, "__self__", function), np.ufunc)
+        fixed_shape &= all(tracer.variable.is_array or tracer.variable.weak for tracer in tracers)
+        is_pure = function is not draw and (fixed_shape or getattr(function, "__module__", "").startswith("numpy"))
+        key = (function, repr(tree.mapped(_identity, written))) if is_pure else object()
+        if key not in self._seen:
+            value = self._really_call(function, *given)
+            is_view = function in _MAY_BE_VIEWS or any(_overlap(value, tracer.example) for tracer in tracers)
+            out = self.variable(value)
+            self.instructions.append(Instruction(function, written[0], written[1], out, is_view, not fixed_shape))
+            self._seen[key] = out, value
+            if function is draw:
+                callers = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+                self._draws.append((self.instructions[-1], callers))
+        return self._traced(*self._seen[key], tracers, function in _MAY_BE_VIEWS)
+
+    def _really_call(self, function: Function, args: Sequence[Any], options: Settings) -> Any:
+        if not {"raise", "call", "log"}.isdisjoint(np.geterr().values()):
+            self.fail(CompileError("A program cannot raise on floating-point errors. Put np.errstate around the call."))
+        args, options = tree.mapped(lambda arg: read_only(arg.example) if type(arg) is Tracer else arg, (args, options))
+        try:
+            with drawing_from(self.generator):
+                return function(*args, **options)
+        except Exception as error:
+            self.fail(error)
+
+    def close(self) -> None:
+        """A program outlives its trace, and must not keep every intermediate array of that one call alive."""
+        self._seen, self._draws, self.errors, self.is_open = {}, [], [], False
+
+    def fail(self, error: Exception) -> NoReturn:
+        self.errors.append((len(self.instructions), error))
+        raise error
+
+    def forget_attempt(self, error: Exception) -> None:
+        """A function failed part-way and will be called whole, so what it drew must not be drawn twice."""
+        self.errors = [each for each in self.errors if each[0] < len(self.instructions)]
+        failed = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
+        abandoned = [instruction for instruction, frames in self._draws if any(frame in failed for frame in frames)]
+        for instruction in abandoned:
+            instruction.function, instruction.args, instruction.options = np.zeros, (instruction.out.shape,), {}
+
+    def _traced(self, variable: Variable, value: Any, sources: list[Tracer], may_be_view: bool) -> Any:
+        if variable.weak or variable.is_array:
+            result = Tracer(self, variable, value)
+            for source in sources:
+                if may_be_view or _overlap(value, source.example):
+                    result.is_shared = source.is_shared = True
+            return result
+        if tree.is_container(value):
+            whole, keys = Tracer(self, variable, value), _keys(value)
+            items = [self.record(operator.getitem, (whole, key), {}) for key in keys]
+            self.record(check, (self.record(has_keys, (whole, keys), {}),), {})
+            return tree.rebuilt(value, items)
+        if value is None:
+            self.record(check, (self.record(operator.is_, (Tracer(self, variable, value), None), {}),), {})
+            return None
+        self.fail(UnknownValueError(f"A call returned a {type(value).__name__}, and only arrays can be traced."))
+
+
+def _overlap(a: Any, b: Any) -> bool:
+    if type(a) is np.ndarray and a.base is None:  # The usual case: a result in memory of its own.
+        return a is b or (type(b) is not np.ndarray and any(a is item for item in tree.leaves(b)))
+    return any(np.may_share_memory(x, y) for x in tree.leaves(a, np.ndarray) for y in tree.leaves(b, np.ndarray))
+
+
+def _keys(container: Any) -> list[Any]:
+    return [key for key, _ in tree.branches(container) or ()]
+
+
+def has_keys(container: Any, keys: list[Any]) -> bool:
+    return _keys(container) == keys
+
+
+def symbolic(value: Any) -> Any:
+    return value.variable if type(value) is Tracer else value
+
+
+def _identity(argument: Any) -> Any:
+    """Equal for arguments that are interchangeable."""
+    if type(argument) is np.ndarray and argument.size <= 64:
+        return argument.dtype.str, argument.shape, argument.tobytes()
+    is_plain = argument is None or isinstance(argument, int | float | str | slice | np.generic | np.dtype | type)
+    return (type(argument), argument) if is_plain else id(argument)
+
+
+class RecordingGenerator:
+    """What `mg.generator()` returns while tracing. Each draw becomes an instruction."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+
+    def __getattr__(self, method: str) -> Function:
+        if method in ("bit_generator", "spawn", "shuffle", "bytes"):
+            problem = f"generator().{method} cannot be compiled. Seed outside, and shuffle by permutation."
+            self._trace.fail(CompileError(problem))
+        return lambda *args, **options: self._trace.record(draw, (method, *args), options)
+
+
+class Tracer(ArrayFacade):
+    __slots__ = ("example", "is_shared", "trace", "variable")
+
+    def __init__(self, trace: Trace, variable: Variable, example: Any, is_shared: bool = False) -> None:
+        self.trace, self.variable, self.example = trace, variable, example
+        self.is_shared = is_shared  # With the caller or with a view, so that `+=` on it would show elsewhere.
+
+    def handle(self, function: Function, args: Sequence[Any], options: Settings) -> Any:
+        if function is operator.pow and type(args[1]) is int and args[1] == 2 and self.variable.dtype.kind == "f":
+            function, args = operator.mul, (self, self)
+        return self.trace.record(function, args, options, fixed_shape=function is np.where and len(args) == 3)
+
+    def refuse(self, action: str) -> NoReturn:
+        rewrite = _REWRITES.get(action, "Return the value and read it outside, or choose with np.where.")
+        message = f"{action} needs the numbers in an array, which change from call to call. {rewrite}"
+        self.trace.fail(UnknownValueError(message, self))
+
+    def holds(self) -> bool:
+        self.trace.record(check, (self,), {})
+        return True
+
+    def call_whole(self, function: Function, args: Sequence[Any], options: Settings, error: Exception) -> Any:
+        """The function becomes one instruction, to be run as it is."""
+        if function is masked.forward:
+            self.refuse("Indexing with a mask")
+        if tree.leaves(args, Operand):
+            self.refuse("A rule that is differentiated again")
+        self.trace.forget_attempt(error)
+        is_our_op = not isinstance(function, Guarded) and function.__module__.startswith("minigrad.ops")
+        return self.trace.record(function, args, options, fixed_shape=is_our_op)
+
+    # Variables never change, so a copy needs no instruction. Only its example must be laid out as a real copy would be.
+
+    def snapshot(self) -> Array:
+        if self.variable.weak:
+            return self.trace.record(np.asarray, (self,), {})
+        is_packed = self.example.flags.c_contiguous or self.example.flags.f_contiguous
+        return Tracer(self.trace, self.variable, self.example if is_packed else self.example.copy("K"))
+
+    def copy(self) -> Tracer:
+        return Tracer(
+            self.trace, self.variable, self.example if self.example.flags.c_contiguous else self.example.copy()
+        )
+
+    def become(self, new: Any) -> None:
+        if self.is_shared:
+            self.refuse("Writing into an ndarray")
+        self.variable, self.example = new.variable, np.asarray(new.example)
+
+    @property
+    def flags(self) -> Any:
+        """Whoever asks may act on the answer, so later calls must lay their inputs out as this one did."""
+        self.trace.reads_memory_order = True
+        return self.example.flags

@@ -1,0 +1,35 @@
+"""From a loss for each element to one number, and how such numbers from several batches combine."""
+
+from contextvars import ContextVar
+from typing import Any
+
+from minigrad import settings
+from minigrad.autograd import Tensor
+from minigrad.ops import plain
+
+REDUCTIONS = ("mean", "sum", "none")
+
+# While `fit` calls a loss: each reduced loss with what it was divided by, or with None if it is a sum.
+divisors: ContextVar[list[tuple[Tensor, Any]] | None] = ContextVar("divisors", default=None)
+
+
+def reduced(losses: Tensor, reduction: str, weight: Any = None) -> Tensor:
+    """The mean divides by `weight`, or by the number of losses if there is none."""
+    if settings.choice("reduction", reduction, REDUCTIONS) == "none":
+        return losses
+    if reduction == "sum":
+        return noted(losses.sum(), None)
+    if weight is None:
+        return noted(losses.mean(), losses.size)
+    return noted(losses.sum() / divisor(weight), weight)
+
+
+def divisor(weight: Any) -> Any:
+    """A mean of nothing is NaN. But in `fit`, one batch with every label ignored just adds nothing to its epoch."""
+    return weight if divisors.get() is None else weight + (plain(weight) == 0)
+
+
+def noted(loss: Tensor, weight: Any) -> Tensor:
+    if (seen := divisors.get()) is not None:
+        seen.append((loss, plain(weight)))
+    return loss

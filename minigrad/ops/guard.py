@@ -1,0 +1,124 @@
+"""The guard around users' code: an op's forward function and rules, and an optimizer's update.
+
+The graph shares its arrays, so that code gets them read-only, and what it returns is copied.
+"""
+
+import functools
+import inspect
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from minigrad import tree
+from minigrad.arrays import Array, Function, Settings, read_only
+from minigrad.errors import DTypeError, GraphError, UnknownValueError
+from minigrad.ops.operand import Operand, as_operand
+from minigrad.ops.stand_in import StandIn
+
+
+def is_ours(thing: object) -> bool:
+    """Whether a class or a function is minigrad's own."""
+    return str(getattr(thing, "__module__", "")).startswith("minigrad.")
+
+
+def call(function: Function, args: Sequence[Any], settings: Settings) -> Any:
+    """`function(*args, **settings)`, which may read its arguments' numbers even where those are stand-ins."""
+    try:
+        return function(*args, **settings)
+    except Exception as error:
+        return recover(error, function, args, settings)
+
+
+def recover(error: Exception, function: Function, args: Sequence[Any], settings: Settings) -> Any:
+    """A call has failed. If it asked a stand-in for numbers, the stand-in makes the call in its own way."""
+    cause = error if isinstance(error, UnknownValueError) else error.__cause__
+    if not isinstance(cause, UnknownValueError) or cause.array is None:
+        raise error
+    return cause.array.call_whole(function, args, settings, error)
+
+
+class Guarded:
+    """A user's function, kept from changing its arguments or holding on to its results."""
+
+    def __init__(self, function: Function) -> None:
+        self.function = function
+
+    def __call__(self, *args: Any, **settings: Any) -> Any:
+        try:
+            return tree.mapped(_copied, self.function(*map(_protected, args), **settings))
+        except Exception as error:
+            return recover(error, self, args, settings)
+
+
+class GuardedForward(Guarded):
+    """An op's forward function, which must also turn arrays into one array."""
+
+    def __init__(self, function: Function) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.function = function
+
+    def __call__(self, *args: Any, **settings: Any) -> Any:
+        name = getattr(self, "__name__", "An op")
+        if any(getattr(value, "requires_grad", False) for value in settings.values()):
+            raise TypeError(f"{name} takes its inputs by position. A keyword would skip its rule.")
+        out = super().__call__(*args, **settings)
+        if isinstance(out, Operand):
+            raise GraphError(
+                f"{name} uses a Tensor that is not one of its inputs, so no rule would carry a gradient to it. "
+                "Pass it as an input, or use t.numpy() if it is a constant."
+            )
+        if type(out) in (float, int, bool):
+            return np.asarray(out)[()]
+        if hasattr(out, "mask") or not isinstance(out, np.ndarray | np.generic | StandIn):
+            raise DTypeError(f"An op returns one array, but {name} returned {type(out).__name__}.")
+        return out
+
+
+def around(function: Function) -> Function:
+    return function if is_ours(function) else Guarded(function)
+
+
+def around_forward(function: Function) -> Function:
+    return function if is_ours(function) else GuardedForward(function)
+
+
+def _protected(argument: Any) -> Any:
+    if type(argument) is dict:  # An optimizer's state.
+        return tree.mapped(read_only, argument)
+    return read_only(as_operand(argument))
+
+
+def _copied(result: Any) -> Array:
+    return np.array(result, order="K") if type(result) in (np.ndarray, np.matrix, np.memmap) else result
+
+
+def check_rule_count(forward: Function, count: int) -> None:
+    required, optional = positional_names(forward) or ([], None)
+    if optional is not None and not len(required) <= count <= len(required) + len(optional):
+        raise TypeError(
+            f"{forward.__name__} takes the inputs {required + optional} but got {count} rules. Give "
+            "one rule or None per input, and put settings after a `*` to make them keyword-only."
+        )
+
+
+def positional_names(function: Function) -> tuple[list[str], list[str]] | None:
+    """The required and the optional positional parameters, or None if there can be any number."""
+    if isinstance(ufunc := inspect.unwrap(function), np.ufunc):
+        return [f"x{i + 1}" for i in range(ufunc.nin)], []
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # Some compiled functions do not say.
+        return None
+    if any(p.kind is p.VAR_POSITIONAL for p in parameters):
+        return None
+    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    required = [p.name for p in positional if p.default is p.empty]
+    return required, [p.name for p in positional[len(required) :]]
+
+
+def importable_name(wrapper: Any) -> str | None:
+    """The name under which a decorated function can be pickled, or None if a worker process could not import it."""
+    module, name = getattr(wrapper, "__module__", "__main__"), getattr(wrapper, "__name__", "")
+    return name if module != "__main__" and getattr(sys.modules.get(module), name, None) is wrapper else None

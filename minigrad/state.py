@@ -1,0 +1,77 @@
+"""State: what a training step changes. Each class declares its own, so that one Snapshot can save any of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from typing import Any, ClassVar
+
+# While a step is only being rehearsed, as the compiler does, the calls that `after_step` has put off.
+postponed: ContextVar[list[tuple[Callable[..., None], tuple[Any, ...]]] | None] = ContextVar("postponed", default=None)
+
+
+class Stateful:
+    """An object whose `state_attributes` change from step to step. Their values are replaced, never written into."""
+
+    __slots__ = ()
+
+    state_attributes: ClassVar[tuple[str, ...]] = ()
+
+    def stateful_parts(self) -> Iterable[Stateful]:
+        """The objects inside this one that have state of their own."""
+        return ()
+
+
+def with_parts(owners: Iterable[Stateful]) -> list[Stateful]:
+    """The owners and every stateful object inside them, once each."""
+    found: dict[int, Stateful] = {}
+    unvisited = list(owners)
+    while unvisited:
+        owner = unvisited.pop()
+        if id(owner) not in found:
+            found[id(owner)] = owner
+            unvisited += owner.stateful_parts()
+    return list(found.values())
+
+
+class Snapshot:
+    """The attributes of some objects as they are now. It holds references to them, and so copies no array."""
+
+    def __init__(self, owners: Iterable[Stateful]) -> None:
+        self._dicts: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        self._slots: list[tuple[Stateful, str, Any]] = []
+        for owner in owners:
+            if hasattr(owner, "__dict__"):
+                self._dicts.append((vars(owner), vars(owner).copy()))
+            if hasattr(owner, "__slots__"):
+                self._slots += [(owner, name, getattr(owner, name)) for name in owner.state_attributes]
+
+    def restore(self) -> None:
+        uninterrupted(self._put_back)
+
+    def _put_back(self) -> None:
+        for attributes, saved in self._dicts:
+            attributes.update(saved)
+            for name in attributes.keys() - saved.keys():
+                del attributes[name]
+        for owner, name, value in self._slots:
+            if getattr(owner, name) is not value:
+                object.__setattr__(owner, name, value)
+
+
+def uninterrupted(assignments: Callable[[], None]) -> None:
+    """Run code that is safe to repeat. If Ctrl-C cuts it short, finish it first, so that nothing is half-changed."""
+    try:
+        assignments()
+    except BaseException:
+        assignments()
+        raise
+
+
+def after_step(function: Callable[..., None], *args: Any) -> None:
+    """Call a function that tidies the state, once the step has really been taken."""
+    calls = postponed.get()
+    if calls is None:
+        function(*args)
+    else:
+        calls.append((function, args))
