@@ -11,19 +11,24 @@ import numpy as np
 
 _shared: np.random.Generator | None = None  # Made on first use, as numpy.random is slow to import.
 _seed: str | None = None
+_seeded_state: object = None
 _substitute: ContextVar[np.random.Generator | None] = ContextVar("generator", default=None)
 
 
 def manual_seed(seed: int) -> None:
     """Make everything random in minigrad repeatable from here on."""
-    global _seed
-    generator().bit_generator.state = np.random.PCG64(seed).state
+    global _seed, _seeded_state
+    generator().bit_generator.state = _seeded_state = np.random.PCG64(seed).state
     _seed = None if seed is None else str(seed)
 
 
 def last_seed() -> str | None:
     """The value that `manual_seed` was last given, as text."""
     return _seed
+
+
+def has_drawn_since_seeding() -> bool:
+    return _seed is not None and generator().bit_generator.state != _seeded_state
 
 
 def generator() -> np.random.Generator:

@@ -22,6 +22,24 @@ COPIES += [
 ]
 COPIES += ["np.concatenate([{a}, {a}], {k})", "np.pad({a}, 1)", "{a}.astype({a}.dtype)", "np.sort({a}, {k})"]
 COPIES += ["np.where({a} > 99, 0, {a})", "np.einsum('...i,...i->...', {a}, {a}) / 9", "np.tile({a}, 2)"]
+COPIES += [
+    "np.diff({a}, 1, {k}, append={a})",
+    "np.repeat({a}, 2, {k})",
+    "np.stack([{a}, {a}], {k})",
+    "np.triu({a}[:3, ...][..., :3])",
+]
+COPIES += [
+    "np.take({a}, [0, 0], {k})",
+    "np.clip({a}, -99, 99)",
+    "{a}.var({k})",
+    "{a}.max({k})",
+    "np.pad({a}, 1, 'edge')",
+]
+COPIES += [
+    "np.polyval(np.ones(2, {a}.dtype), {a})",
+    "np.linalg.norm({a} + 99, axis={k}) / 99",
+    "np.tensordot({a}, {a}.ravel()[:2], 0)",
+]
 WRITES = [
     "{a} += 1",
     "{a} *= np.cos({b}.mean())",

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import enum
 import math
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +24,8 @@ class Alias(enum.Enum):
     DOUBTFUL = enum.auto()  # A copy, but only because the base is not in C order, which its owner may not know.
 
 
-class Step(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Step:
     """One op on the way from a base to a view."""
 
     op: Op

@@ -197,8 +197,8 @@ def _saved_value(parent: Node | None, value: Array) -> Array:
 
 def check_for_column_against_vector(op: Op, values: Sequence[Array], out: Array) -> None:
     """A column that meets a vector of its length gives a square matrix, which is far more often a slip than meant."""
-    size, columns = out.shape
-    if size != columns or size < 2 or len(values) != 2 or not op.built_in or op.selects:
+    size = len(out)
+    if size < 2 or len(values) != 2 or not op.built_in or op.selects:
         return
     shapes = [getattr(value, "shape", ()) for value in values]
     if set(shapes) != {(size, 1), (size,)}:

@@ -71,11 +71,11 @@ def gradients(
             for node, g in backpropagate(starts, within, _rejoined if create_graph else None):
                 if node in targets:
                     found[node] = g
-                if not retain and not within.isdisjoint(node.parents):
+                if not retain and not within.isdisjoint(node.parents) and not node.is_freed:
                     passed.append((node, plain(g) if node.out.size <= saving.SMALL else None))
         finally:
             recording_rules.reset(token)
-    if not all(map(has_no_nan, map(plain, found.values()))):
+    if not all(has_no_nan(plain(g)) for g in found.values()):
         starts = [(node, plain(seed)) for node, seed in starts]
         # A result that is not finite, and that was asked about, explains a NaN.
         if all(

@@ -113,15 +113,12 @@ class Mutable(NumPyAPI, Stateful):
 
     def _set_grad(self, value: Any) -> None:
         node = self._node
-        if node is None:
-            if value is not None:
-                raise GraphError("Only a Tensor with requires_grad=True has a .grad to set.")
-        elif type(node) is not Leaf:
+        if type(node) is Leaf:
+            node.clear() if value is None else node.assign(self._fitting(value, ".grad"))
+        elif node is not None:
             node.grad = None if value is None else self._fitting(value, ".grad")
-        elif value is None:
-            node.clear()
-        else:
-            node.assign(self._fitting(value, ".grad"))
+        elif value is not None:
+            raise GraphError("Only a Tensor with requires_grad=True has a .grad to set.")
 
     def _fitting(self, value: Any, name: str) -> Array:
         array = owned(value, self.dtype)

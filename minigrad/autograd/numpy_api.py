@@ -28,6 +28,10 @@ if TYPE_CHECKING:
 _NO_SETTINGS: Settings = {}
 
 
+def _of_the_array(name: str) -> Any:
+    return property(operator.attrgetter(f"_storage.{name}"))
+
+
 def _operator(op: Op) -> Callable[[Any, Any], Tensor]:
     return lambda self, other: self.record(op, (self, other), _NO_SETTINGS)
 
@@ -70,21 +74,10 @@ class NumPyAPI(Operand):
     def _is_recorded(self) -> bool:
         return self._node is not None and recording.get()
 
-    @property
-    def shape(self) -> Shape:
-        return self._storage.shape  # type: ignore[no-any-return]
-
-    @property
-    def ndim(self) -> int:
-        return self._storage.ndim  # type: ignore[no-any-return]
-
-    @property
-    def size(self) -> int:
-        return self._storage.size  # type: ignore[no-any-return]
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self._storage.dtype  # type: ignore[no-any-return]
+    shape: Shape = _of_the_array("shape")
+    ndim: int = _of_the_array("ndim")
+    size: int = _of_the_array("size")
+    dtype: np.dtype[Any] = _of_the_array("dtype")
 
     __add__ = _operator(elementwise.add)
     __sub__ = _operator(elementwise.subtract)

@@ -20,7 +20,7 @@ SMALL = 16
 
 
 class Unsaved:
-    """All that is left of an array that the graph has let go of."""
+    """What a rule gets in place of an array that its op has promised not to read."""
 
     __slots__ = ("dtype", "shape", "size")
 
@@ -42,17 +42,17 @@ def keep_only_shapes(node: Node) -> None:
 
 
 def free(passed: Iterable[tuple[Node, Array]]) -> None:
-    """Let go of the large arrays of nodes that backward has been through. Each comes with its gradient, if small."""
+    """Replace each large array of these nodes by its shape. A node comes with its gradient if that is small."""
     for node, g in passed:
         node.is_freed, node.settings = True, {}
         if g is None:
-            node.out = Unsaved(node.out)
+            node.out = node.out.shape
         elif not node.keeps_grad:
             node.grad = g
         inputs = node.inputs
         for position, value in enumerate(inputs):
             if type(value) is np.ndarray and value.size > SMALL:
-                inputs[position] = Unsaved(value)
+                inputs[position] = value.shape
 
 
 def copied(settings: Settings) -> Settings:

@@ -64,7 +64,7 @@ class Tensor(Mutable):
         except Exception as error:
             error.add_note(diagnose.in_forward(op, values))
             out = guard.recover(error, op.forward, values, settings)
-        if op.broadcasts and out.ndim == 2:
+        if op.broadcasts and out.ndim == 2 and len(out) == out.shape[1]:
             diagnose.check_for_column_against_vector(op, values, out)
 
         node = None
@@ -90,7 +90,7 @@ class Tensor(Mutable):
         for node, g in backpropagate(seeds):
             if node.keeps_grad:
                 found[node] = g
-            if node.parents and not retain_graph:
+            if node.parents and not (retain_graph or node.is_freed):
                 passed.append((node, g if node.out.size <= saving.SMALL else None))
         accumulate(found, seeds)
         saving.free(passed)
@@ -102,13 +102,14 @@ class Tensor(Mutable):
             if seed.shape != self.shape:
                 raise ShapeError(f"The gradient has shape {seed.shape}, but the Tensor has {self.shape}.")
             return seed
-        if self.size != 1:
+        values = self._storage
+        if values.size != 1:
             raise ShapeError(
                 f"A backward pass starts from one number, but this Tensor has shape {self.shape}. "
                 "Reduce it with .sum() or .mean(), or pass a gradient of that shape."
             )
-        one = self.dtype.type(1)
-        return wrap(one.reshape(self.shape) if self.ndim else one)
+        one = values.dtype.type(1)
+        return wrap(one.reshape(values.shape) if values.ndim else one)
 
     @property
     def requires_grad(self) -> bool:

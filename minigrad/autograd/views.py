@@ -134,12 +134,12 @@ class View(Tensor):
 
 def result(op: Op, args: Sequence[Any], settings: Settings, out: Array, node: Node | None) -> Tensor:
     """The Tensor for an op that makes a view, or that was given one."""
-    outdated = next((arg for arg in args if type(arg) is View and arg._is_outdated()), None)
-    if outdated is not None:
-        # Old values may be picked out and gathered, as for a plot, and then stay marked as old.
-        if not op.views and op not in (assemble.stack, assemble.concatenate, shape.copy):
-            raise GraphError(diagnose.OUTDATED_READ)
-        return View(outdated._base, outdated._step, Alias.SNAPSHOT, out, node, has_graph=True)
+    for arg in args:
+        if type(arg) is View and arg._is_outdated():
+            # Old values may be picked out and gathered, as for a plot, and then stay marked as old.
+            if not op.views and op not in (assemble.stack, assemble.concatenate, shape.copy):
+                raise GraphError(diagnose.OUTDATED_READ)
+            return View(arg._base, arg._step, Alias.SNAPSHOT, out, node, has_graph=True)
     source = args[0]
     if not op.views or not isinstance(source, Tensor):
         return wrap(out, node)

@@ -47,11 +47,13 @@ def scaled_dot_product_attention(
     mask = _checked(as_tensor(attn_mask), (*np.broadcast_shapes(q.shape[:-2], k.shape[:-2]), q.shape[-2], k.shape[-2]))
     is_allowed = plain(mask) if mask.dtype.kind == "b" else plain(mask) != -np.inf
     # Padding may hold anything, and a weight of 0 does not remove a NaN. So zero the positions that no query sees.
-    is_seen = np.expand_dims(np.atleast_2d(is_allowed).any(-2), -1)
-    scores: Any = scaled @ ops.keep(k, is_seen).mT
+    if not is_causal or k.shape[-2] > q.shape[-2]:
+        is_seen = np.expand_dims(np.atleast_2d(is_allowed).any(-2), -1)
+        k, v = ops.keep(k, is_seen), ops.keep(v, is_seen)
+    scores: Any = scaled @ k.mT
     if mask.dtype.kind == "f":
         scores = scores + as_tensor(mask, q.dtype)
-    return dropout(softmax(np.where(is_allowed, scores, -np.inf)), dropout_p) @ ops.keep(v, is_seen)
+    return dropout(softmax(np.where(is_allowed, scores, -np.inf)), dropout_p) @ v
 
 
 def _checked(mask: Tensor, scores: Shape) -> Tensor:

@@ -18,7 +18,7 @@ from minigrad.randomness import generator
 
 def as_float(data: Any) -> Tensor:
     """Data as a float Tensor: float32 and float64 stay, and whole numbers become float64."""
-    tensor = as_tensor(data)
+    tensor = data if isinstance(data, Tensor) else as_tensor(data)
     if tensor.dtype in FLOATS:
         return tensor
     if tensor.dtype.kind == "c":

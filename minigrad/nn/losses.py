@@ -44,7 +44,7 @@ def _weighted(losses: Tensor, weight: Any, reduction: str) -> Tensor:
 def mse_loss(prediction: Any, target: Any, *, reduction: str = "mean", weight: Any = None) -> Tensor:
     """(prediction - target)². The mean is over every element, and has no factor of ½."""
     prediction, target = _paired(prediction, target)
-    return _weighted(as_tensor(np.square(prediction - target)), weight, reduction)
+    return _weighted(ops.square(prediction - target), weight, reduction)
 
 
 def l1_loss(prediction: Any, target: Any, *, reduction: str = "mean", weight: Any = None) -> Tensor:
@@ -130,11 +130,10 @@ def _one_hot(labels: Array, shape: Shape, axis: int, ignore_index: int) -> tuple
             "The classes go on axis 1, after the batch."
         )
     labels = labels.reshape((*shape[:axis], 1, *shape[axis + 1 :]))
-    chosen = labels == np.arange(classes).reshape((classes,) + (1,) * (len(shape) - axis - 1))
-    ignored = labels == ignore_index
+    chosen, ignored = ops.one_hot(labels, classes, axis), labels == ignore_index
     if 0 <= ignore_index < classes:
         chosen = chosen & ~ignored
-    used = np.intp(0) + np.count_nonzero(chosen)
+    used = np.count_nonzero(chosen)
     if not holds(used + np.count_nonzero(ignored) == labels.size):
         wrong = labels[~(chosen.any(axis, keepdims=True) | ignored)][0]
         hint = "For one output, use BCEWithLogitsLoss." if classes == 1 else "Number the classes from 0."
@@ -154,7 +153,7 @@ def _label_loss(
 ) -> Tensor:
     axis, dtype = _class_axis(log_p), log_p.dtype
     chosen, used = _one_hot(plain(labels), log_p.shape, axis, ignore_index)
-    total = used.astype(dtype)
+    total = ops.cast(used, dtype)
     if weight is not None:
         weight = _class_weights(weight, log_p, axis)
         log_p, total = log_p * weight, (weight * chosen).sum()

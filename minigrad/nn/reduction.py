@@ -3,7 +3,7 @@
 from contextvars import ContextVar
 from typing import Any
 
-from minigrad import settings
+from minigrad import ops, settings
 from minigrad.autograd import Tensor
 from minigrad.ops import plain
 
@@ -15,13 +15,11 @@ divisors: ContextVar[list[tuple[Tensor, Any]] | None] = ContextVar("divisors", d
 
 def reduced(losses: Tensor, reduction: str, weight: Any = None) -> Tensor:
     """The mean divides by `weight`, or by the number of losses if there is none."""
-    if settings.choice("reduction", reduction, REDUCTIONS) == "none":
-        return losses
-    if reduction == "sum":
-        return noted(losses.sum(), None)
-    if weight is None:
-        return noted(losses.mean(), losses.size)
-    return noted(losses.sum() / divisor(weight), weight)
+    if reduction == "mean" and weight is None:
+        return noted(ops.mean(losses), losses.size)
+    if reduction == "mean":
+        return noted(losses.sum() / divisor(weight), weight)
+    return noted(losses.sum(), None) if settings.choice("reduction", reduction, REDUCTIONS) == "sum" else losses
 
 
 def divisor(weight: Any) -> Any:

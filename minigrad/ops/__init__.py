@@ -5,7 +5,7 @@ The names here are what a layer needs beyond NumPy's own functions.
 
 from minigrad.ops import assemble, contract, elementwise, index, linalg, norm, numeric, queries, reduce, shape  # noqa: F401
 from minigrad.ops.assemble import pad
-from minigrad.ops.elementwise import keep, sigmoid
+from minigrad.ops.elementwise import cast, keep, sigmoid, square
 from minigrad.ops.linalg import linear
 from minigrad.ops.neural import (
     affine,
@@ -14,6 +14,7 @@ from minigrad.ops.neural import (
     leaky_relu,
     log_loss,
     logistic_loss,
+    one_hot,
     pick,
     relu,
     softplus,
@@ -22,6 +23,7 @@ from minigrad.ops.neural import (
 )
 from minigrad.ops.normal import normal_cdf
 from minigrad.ops.operand import plain
+from minigrad.ops.reduce import mean
 from minigrad.ops.softmaxes import log_softmax, softmax
 from minigrad.ops.stand_in import holds
 from minigrad.ops.sums import exact_average
@@ -31,6 +33,7 @@ __all__ = [
     "Window",
     "affine",
     "best_tap",
+    "cast",
     "elu",
     "exact_average",
     "filtered",
@@ -42,8 +45,10 @@ __all__ = [
     "log_loss",
     "log_softmax",
     "logistic_loss",
+    "mean",
     "mean_tap",
     "normal_cdf",
+    "one_hot",
     "pad",
     "pick",
     "plain",
@@ -51,6 +56,7 @@ __all__ = [
     "sigmoid",
     "softmax",
     "softplus",
+    "square",
     "standardize",
     "unfold",
     "variance",

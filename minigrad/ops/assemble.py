@@ -12,7 +12,7 @@ from minigrad.errors import ShapeError, UnsupportedError
 from minigrad.ops.op import op
 from minigrad.ops.operand import as_array, plain
 from minigrad.ops.registry import implements
-from minigrad.ops.shape import along, as_shape, in_dtype
+from minigrad.ops.shape import along, as_shape, copy, in_dtype
 
 
 @op(saves=False)
@@ -138,7 +138,8 @@ repeat.defvjp(
 
 @op
 def pad(x: Array, *, widths: tuple[tuple[int, int], ...], value: float) -> Array:
-    padded = np.full_like(x, value, shape=[n + sum(width) for n, width in zip(x.shape, widths)])
+    x = np.asarray(x)
+    padded = np.full([n + sum(width) for n, width in zip(x.shape, widths)], value, x.dtype, "F" if x.flags.fnc else "C")
     padded[_interior(x, widths)] = x
     return padded
 
@@ -159,6 +160,7 @@ def _pad(array: Array, pad_width: Any, mode: str = "constant", *, constant_value
         return pad(array, widths=widths, value=constant_values)
     if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
         raise UnsupportedError(f"np.pad has no rule for mode={mode!r}. Write one with @mg.op.")
+    is_in_fortran_order = plain(array).flags.fnc  # NumPy keeps that order, and turns any other into C order.
     for axis, (width, values) in enumerate(zip(widths, _pair_per_axis(constant_values, array.ndim))):
         ends = []
         if mode == "constant":
@@ -169,7 +171,7 @@ def _pad(array: Array, pad_width: Any, mode: str = "constant", *, constant_value
             for end in (sources[: width[0]], sources[len(sources) - width[1] :]):
                 ends.append(array[along(axis, array.ndim, end)])
         array = concatenate(ends[0], array, ends[1], axis=axis)
-    return array
+    return copy(array.T).T if is_in_fortran_order else copy(array)
 
 
 def _pair_per_axis(value: Any, ndim: int) -> tuple[Any, ...]:

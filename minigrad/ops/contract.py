@@ -12,8 +12,9 @@ from minigrad.errors import ShapeError
 from minigrad.ops import reduce
 from minigrad.ops.index import diagonal
 from minigrad.ops.linalg import matmul
-from minigrad.ops.operand import as_array
+from minigrad.ops.operand import as_array, plain
 from minigrad.ops.registry import implements
+from minigrad.ops.shape import copy
 
 # An array with a label for each axis.
 Labels: TypeAlias = list[Hashable]
@@ -52,6 +53,7 @@ def tensordot(a: Array, b: Array, axes: Any = 2) -> Array:
 def _einsum(*arguments: Any, optimize: Any = False) -> Array:
     """The order of the products is always chosen for speed, so `optimize` has nothing to add."""
     terms, output = _parse(arguments)
+    given = terms
     sizes: dict[Hashable, int] = {}
     for array, labels in terms:
         for label, size in zip(labels, array.shape):
@@ -72,7 +74,20 @@ def _einsum(*arguments: Any, optimize: Any = False) -> Array:
         i, j = min(pairs, key=result_size) if len(pairs) > 1 else pairs[0]
         terms[i] = _contract(terms[i], terms[j], needed(i, j))
         del terms[j]
-    return _arranged(_summed(terms[0], output), [[label] for label in output])
+    result = _arranged(_summed(terms[0], output), [[label] for label in output])
+    if len(given) == 1 or result.ndim < 2 or all(plain(array).flags.c_contiguous for array, _ in given):
+        return result
+    return _laid_out_as_in_numpy(result, given, output)
+
+
+def _laid_out_as_in_numpy(result: Array, terms: list[Term], output: Labels) -> Array:
+    """Memory order decides whether a later reshape is a view. NumPy's einsum on the inputs' corners shows its own."""
+    labels = list(dict.fromkeys(label for term in terms for label in term[1]))
+    corners: list[Any] = []
+    for array, own in terms:
+        corners += [np.zeros_like(plain(array)[(slice(2),) * array.ndim]), list(map(labels.index, own))]
+    axes = np.argsort(np.negative(np.einsum(*corners, list(map(labels.index, output))).strides), kind="stable")
+    return copy(result.transpose(axes.tolist())).transpose(np.argsort(axes).tolist())
 
 
 def _parse(arguments: Sequence[Any]) -> tuple[list[Term], Labels]:

@@ -91,10 +91,13 @@ def scatter_add(*values: Array, indices: Sequence[Index], shape: Shape) -> Array
     """Zeros, with each of `values` added at its index. An element that is named twice receives twice."""
     total = np.zeros(shape, values[0].dtype)
     for index, value in zip(indices, values):
-        if _may_repeat(index):
-            np.add.at(total, index, value)
-        else:
+        if not _may_repeat(index):
             total[index] += value
+        elif value.size * 32 < total.size:
+            np.add.at(total, index, value)
+        else:  # np.add.at is much quicker on one axis than on several: 5× on a large Embedding.
+            positions = np.arange(total.size).reshape(shape)[index]
+            np.add.at(total.reshape(-1), positions.reshape(-1), value.reshape(-1))
     return total
 
 
@@ -147,15 +150,25 @@ def take_along_axis(arr: Array, indices: Array, axis: int | None = -1) -> Array:
             f"take_along_axis needs integer indices with {arr.ndim} axes, "
             f"but got {indices.dtype} of shape {indices.shape}."
         )
-    axis, last = normalize_axis_index(axis, arr.ndim), arr.ndim - 1
-    index = [plain(indices) if i == axis else np.arange(n)[:, *[None] * (last - i)] for i, n in enumerate(arr.shape)]
-    return getitem(as_array(arr), index=tuple(index))
+    return getitem(as_array(arr), index=_along_axis(arr.shape, plain(indices), axis))
+
+
+def _along_axis(shape: Shape, indices: Array, axis: int) -> Index:
+    axis, last = normalize_axis_index(axis, len(shape)), len(shape) - 1
+    return tuple([indices if i == axis else np.arange(n)[:, *[None] * (last - i)] for i, n in enumerate(shape)])
+
+
+@op
+def in_order(x: Array, *, axis: int, kind: str | None) -> Array:
+    return np.sort(x, axis)
+
+
+in_order.defvjp(lambda g, out, x, *, axis, kind: Piece(_along_axis(x.shape, np.argsort(plain(x), axis, kind), axis), g))
 
 
 @implements(np.sort)
 def sort(a: Array, axis: int | None = -1, kind: Any = None, *, stable: bool | None = None) -> Array:
-    order = np.argsort(plain(a), axis, kind, stable=stable)
-    return getitem(a, index=(order,)) if a.ndim == 1 else take_along_axis(a, order, axis)
+    return in_order(np.ravel(a) if axis is None else a, axis=axis or 0, kind="stable" if stable else kind)
 
 
 @op(views=True)

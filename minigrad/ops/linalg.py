@@ -6,13 +6,13 @@ import numpy as np
 
 from minigrad.arrays import Array
 from minigrad.ops.op import op
-from minigrad.ops.operand import Operand, as_array
+from minigrad.ops.operand import as_array
 from minigrad.ops.registry import implements
-from minigrad.ops.sums import quick_total
+from minigrad.ops.sums import total
 
 
 def product(a: Array, b: Array) -> Array:
-    """a @ b. For two plain matrices, `dot` starts sooner, and uses BLAS for outer products too. EARNS"""
+    """a @ b. For two plain matrices, `dot` starts sooner, and uses BLAS for outer products too: 5% of pinn's step."""
     if type(a) is not np.ndarray or type(b) is not np.ndarray or a.ndim != 2 or b.ndim != 2 or a.shape[1] != len(b):
         return a @ b
     # BLAS skips the product when a 1 × 1 factor is 0, which would turn 0 * NaN into 0.
@@ -29,8 +29,6 @@ def _matmul_left_rule(g: Array, out: Array, a: Array, b: Array) -> Array:
         return g[..., None] * b
     if a.ndim == 1:
         return (b @ g[..., None])[..., 0]
-    if b.ndim == 2 and isinstance(b, Operand):  # One node, where a transpose and a product would be two.
-        return linear(g, b, None)
     return product(g, b.T if b.ndim == 2 else b.mT)
 
 
@@ -66,7 +64,7 @@ def linear(x: Array, weight: Array, bias: Array) -> Array:
 linear.defvjp(
     lambda g, out, x, weight, bias: product(g, weight) if g.ndim == 2 else product(as_rows(g), weight).reshape(x.shape),
     lambda g, out, x, weight, bias: product(as_rows(g).T, as_rows(x)),
-    lambda g, out, x, weight, bias: quick_total(as_rows(g), 0),
+    lambda g, out, x, weight, bias: total(as_rows(g), 0),
 )
 
 

@@ -12,7 +12,8 @@ from minigrad.ops.operand import plain
 from minigrad.ops.reduce import axes_of, centred, freedom, max, min, restored, sum
 from minigrad.ops.registry import implements
 from minigrad.ops.shape import in_dtype
-from minigrad.ops.sums import quick_total
+from minigrad.ops.stand_in import holds
+from minigrad.ops.sums import total
 
 
 def _scale(x: Array, axis: Axis) -> Array:
@@ -24,9 +25,14 @@ def _scale(x: Array, axis: Axis) -> Array:
 @op
 def length(x: Array, *, axis: Axis, keepdims: bool, name: str = "norm") -> Array:
     """The Euclidean norm. At 0, where it has a corner, the gradient is 0 rather than NaN."""
+    if type(x) is np.ndarray:  # Scaling takes three more passes, and is seldom needed. Skipping it earns 1.5×.
+        with np.errstate(over="ignore", under="ignore"):
+            squares = total(x * x, axis, keepdims)
+        if holds((squares > 1e-25) & (squares < np.inf)):
+            return np.sqrt(squares)
     scale = _scale(x, axis)
     scaled = x / scale
-    result = np.sqrt(quick_total(scaled * scaled, axis, keepdims))
+    result = np.sqrt(total(scaled * scaled, axis, keepdims))
     return result * scale.reshape(result.shape)
 
 

@@ -13,9 +13,6 @@ from minigrad.ops.op import op
 _SHIFT = 4.0
 _DEGREE_AND_REACH = {4: (9, 14.0), 8: (22, 37.0)}
 
-# The polynomial makes dozens of passes. Python's erfc is quicker for a few values, and many go in cache-sized blocks.
-_FEW, _BLOCK = 128, 1 << 15
-
 
 @functools.cache
 def _tail_polynomial(itemsize: int) -> tuple[float, float, list[float]]:
@@ -31,7 +28,9 @@ def _tail_polynomial(itemsize: int) -> tuple[float, float, list[float]]:
     return float(offset), float(scale), np.polynomial.chebyshev.cheb2poly(fit.coef)[::-1].tolist()
 
 
-def _cdf(x: Array) -> Array:
+@op
+def normal_cdf(x: Array) -> Array:
+    """Φ(x), the probability that a standard normal variable is below x."""
     offset, scale, coefficients = _tail_polynomial(x.dtype.itemsize)
     z = np.minimum(abs(x), 40.0)
     u = scale / (z + _SHIFT) + offset
@@ -41,16 +40,6 @@ def _cdf(x: Array) -> Array:
         tail *= u
     tail = (tail + coefficients[-1]) * np.exp(z * z * -0.5)
     return abs((x > 0) - tail)
-
-
-@op
-def normal_cdf(x: Array) -> Array:
-    """Φ(x), the probability that a standard normal variable is below x."""
-    if type(x) is not np.ndarray or _FEW < x.size < 2 * _BLOCK:
-        return _cdf(x)
-    if x.size <= _FEW:
-        return np.array([math.erfc(v * -math.sqrt(0.5)) / 2 for v in x.ravel().tolist()], x.dtype).reshape(x.shape)
-    return np.concatenate([_cdf(block) for block in np.array_split(x.ravel(), x.size // _BLOCK)]).reshape(x.shape)
 
 
 normal_cdf.defvjp(lambda g, out, x: g * np.exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi)))

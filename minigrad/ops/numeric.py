@@ -10,7 +10,7 @@ from minigrad.ops.op import op
 from minigrad.ops.operand import as_array, plain
 from minigrad.ops.registry import implements
 from minigrad.ops.shape import along
-from minigrad.ops.stand_in import holds
+from minigrad.ops.stand_in import all_finite, holds
 
 
 @op
@@ -59,6 +59,8 @@ def _interp(
         xp, fp = xp[order], fp[order]
         xp = np.concatenate([xp[-1:] - period, xp, xp[:1] + period])
         fp = np.concatenate([fp[-1:], fp, fp[:1]])
+    if not (all_finite(plain(xp)) and all_finite(plain(fp))):
+        raise DataError("np.interp needs finite xp and fp on Tensors. Leave out the points that are not.")
     gaps = xp[1:] - xp[:-1]
     if not holds(plain(gaps) >= 0):
         raise DataError("np.interp needs xp in increasing order. Sort xp and fp by np.argsort(xp).")

@@ -14,7 +14,7 @@ from minigrad.ops.operand import as_array, plain
 from minigrad.ops.registry import implements
 from minigrad.ops.shape import along, broadcast_to, in_dtype, moveaxis
 from minigrad.ops.softmaxes import HIGHEST, row_sums, softmax
-from minigrad.ops.sums import exact_average, quick_total, total
+from minigrad.ops.sums import exact_average, total
 
 # These start twice as fast as np.sum and its kin.
 _add: Function = np.add.reduce
@@ -58,14 +58,14 @@ def sum_to_shape(g: Array, shape: Shape) -> Array:
     """Undo broadcasting: an element that was used many times receives the sum of their gradients."""
     extra = g.ndim - len(shape)
     if g.shape[extra:] == shape:
-        return quick_total(g, tuple(range(extra)))
+        return total(g, tuple(range(extra)))
     stretched = [extra + i for i, n in enumerate(shape) if n == 1]
-    return quick_total(g, (*range(extra), *stretched)).reshape(shape)
+    return total(g, (*range(extra), *stretched)).reshape(shape)
 
 
 @op(saves=False)
 def mean(x: Array, *, axis: Axis = None, keepdims: bool = False) -> Array:
-    if x.dtype.kind != "f" or x.dtype.itemsize < 4:
+    if x.dtype not in FLOATS:
         return np.mean(x, axis, keepdims=keepdims)
     return total(x, axis, keepdims) / count(x, axis)
 

@@ -41,7 +41,7 @@ transpose.defvjp(lambda g, out, x, *, axes: g.transpose(axes and sorted(range(x.
 
 @op(broadcasts=True, views=True)
 def broadcast_to(x: Array, *, shape: Shape) -> Array:
-    # Every sum's rule comes here, and for a small array a copy is quicker to make than NumPy's view. EARNS
+    # Every sum's rule comes here. A small copy is quicker to make than NumPy's view: by a tenth of the line's step.
     if type(x) not in (np.float32, np.float64, np.ndarray) or x.ndim > len(shape) or math.prod(shape) > 4096:
         return np.broadcast_to(x, shape)
     filled = np.empty(shape, x.dtype)

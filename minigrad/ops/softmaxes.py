@@ -4,7 +4,7 @@ import numpy as np
 
 from minigrad.arrays import Array, Axis
 from minigrad.ops.op import op
-from minigrad.ops.sums import quick_total
+from minigrad.ops.sums import total
 
 HIGHEST = {np.dtype(t): float(np.finfo(t).max) for t in (np.float16, np.float32, np.float64)}
 
@@ -16,7 +16,7 @@ def _shifted(x: Array, axis: Axis) -> Array:
 
 def row_sums(powers: Array, axis: Axis, keepdims: bool = True) -> Array:
     """Each is at least 1 already, but for a row of nothing but -inf."""
-    return np.maximum(quick_total(powers, axis, keepdims), 1)
+    return np.maximum(total(powers, axis, keepdims), 1)
 
 
 @op
@@ -26,7 +26,7 @@ def softmax(x: Array, *, axis: Axis) -> Array:
     return powers
 
 
-softmax.defvjp(lambda g, out, x, *, axis: out * (g - quick_total(g * out, axis, True)))
+softmax.defvjp(lambda g, out, x, *, axis: out * (g - total(g * out, axis, True)))
 
 
 @op
@@ -36,4 +36,4 @@ def log_softmax(x: Array, *, axis: Axis) -> Array:
     return shifted
 
 
-log_softmax.defvjp(lambda g, out, x, *, axis: g - np.exp(out) * quick_total(g, axis, True))
+log_softmax.defvjp(lambda g, out, x, *, axis: g - np.exp(out) * total(g, axis, True))

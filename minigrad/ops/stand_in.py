@@ -40,11 +40,16 @@ def holds(condition: Array) -> bool:
 
 
 def all_finite(x: Array) -> bool:
-    """Whether no element is NaN or infinite. One dot product answers that, unless it overflows."""
-    if type(x) is np.ndarray and x.flags.c_contiguous and math.isfinite(np.vdot(x, x)):
-        return True
-    return holds(np.isfinite(x))
+    """Whether no element is NaN or infinite."""
+    return math.isfinite(_witness(x)) or holds(np.isfinite(x))
 
 
 def has_no_nan(x: Array) -> bool:
-    return (type(x) is np.ndarray and x.flags.c_contiguous and not math.isnan(np.vdot(x, x))) or holds(x == x)
+    return not math.isnan(_witness(x)) or holds(x == x)
+
+
+def _witness(x: Array) -> Any:
+    """A number that is quick to compute, and finite only if every element is. NaN where there is no such shortcut."""
+    if type(x) is not np.ndarray:
+        return math.nan if isinstance(x, StandIn) else x
+    return x.item() if x.size == 1 else np.vdot(x, x) if x.size < 1000 or x.flags.c_contiguous else math.nan

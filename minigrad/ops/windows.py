@@ -63,12 +63,9 @@ def fold(patches: Array, *, window: Window, lengths: Shape) -> Array:
     """Add every patch back onto the place that `unfold` took it from."""
     patches, images = np.asarray(patches), np.zeros((len(patches), *lengths, patches.shape[-1]), patches.dtype)
     view = _windows(images, window)
-    if window.size == window.stride and max(window.dilation) == 1:  # The windows do not overlap.
-        view[...] = patches.reshape(view.shape)
-    else:
-        for tap, index in enumerate(itertools.product(*map(range, window.size))):
-            place = view[:, *index]
-            place += patches[:, tap]
+    for tap, index in enumerate(itertools.product(*map(range, window.size))):
+        place = view[:, *index]
+        place += patches[:, tap]
     return _batch_first(images)
 
 

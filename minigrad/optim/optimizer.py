@@ -1,5 +1,6 @@
 """Optimizer: applies an update rule to parameters, and keeps the rule's state."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -40,11 +41,9 @@ class Optimizer(Stateful):
             setattr(self, name, value)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "lr":
-            value = guard.call(_rate, (value,), {})
-        elif name in self._setting_names:
-            value = self._checked(name, value)
-        super().__setattr__(name, value)
+        if name in self._setting_names:
+            value = guard.call(_rate, (value,), {}) if name == "lr" else self._checked(name, value)
+        object.__setattr__(self, name, value)
 
     def _checked(self, name: str, value: Any) -> Any:
         return value.item() if isinstance(value, np.generic) else value  # A NumPy scalar would promote float32.
@@ -68,12 +67,12 @@ class Optimizer(Stateful):
 
     def step(self) -> None:
         """Update every parameter that has a gradient. If anything fails, none is changed."""
-        update, options = guard.around(self.update), self.settings
+        update, options = self._guarded_update(), self.settings
         moves, states, steps = [], list(self.state), self.steps + 1
         for position, param in enumerate(self.params):
             if (grad := gradient_to_apply(param)) is not None:
-                new, states[position] = _updated(update, plain(param), grad, states[position], options)
-                moves.append((param, new))
+                new, states[position] = update(plain(param), grad, states[position], **options)
+                moves.append((param, new if new.dtype == param.dtype else new.astype(param.dtype)))
         if not moves and any(param.requires_grad for param in self.params):
             raise GraphError(
                 "None of this optimizer's parameters has a gradient. Call zero_grad(), backward() and step() "
@@ -87,6 +86,9 @@ class Optimizer(Stateful):
 
         uninterrupted(take_the_step)
         after_step(self._flush_now_and_then, steps)
+
+    def _guarded_update(self) -> Update:
+        return functools.partial(_checked_update, guard.Guarded(self.update))
 
     def _flush_now_and_then(self, steps: int) -> None:
         if not steps % _STEPS_BETWEEN_FLUSHES:
@@ -158,7 +160,7 @@ def _distinct(params: Iterable[Tensor]) -> list[Tensor]:
     return distinct
 
 
-def _updated(update: Update, param: Array, grad: Array, state: State, options: dict[str, Any]) -> tuple[Array, State]:
+def _checked_update(update: Update, param: Array, grad: Array, state: State, /, **options: Any) -> tuple[Array, State]:
     try:
         result: Any = update(param, grad, state, **options)
     except ValueError as error:
@@ -172,7 +174,7 @@ def _updated(update: Update, param: Array, grad: Array, state: State, options: d
     new, state = result
     if not isinstance(new, (np.ndarray, np.generic)) or new.shape != param.shape:
         raise ShapeError(f"The update must return an array of shape {param.shape}, not {new!r:.60}.")
-    return new if new.dtype == param.dtype else new.astype(param.dtype), state
+    return new, state
 
 
 def _flushed(value: Any) -> Any:

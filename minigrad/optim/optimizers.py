@@ -12,11 +12,14 @@ from minigrad.autograd import Tensor
 from minigrad.errors import SettingError
 from minigrad.optim import updates
 from minigrad.optim.optimizer import Optimizer
-from minigrad.optim.updates import State
+from minigrad.optim.updates import State, Update
 
 
 class _BuiltIn(Optimizer):
-    """We know these rules' settings and state, and so can check them."""
+    """Our own rules are pure, and so need no guard. We know their settings and state, and so can check those."""
+
+    def _guarded_update(self) -> Update:
+        return self.update
 
     def _misfits(self, state: State, shape: Shape) -> list[str]:
         return [name for name, value in state.items() if name != "step" and np.shape(value) != shape]

@@ -104,8 +104,8 @@ def _boxes(nodes: list[Node], named: Mapping[str, Tensor]) -> list[_Box]:
 
 
 def _shown(value: Any) -> str:
-    shape = np.shape(value)
-    if type(value) is Unsaved or math.prod(shape) > 4:
+    shape = value if type(value) is tuple else np.shape(value)  # Backward leaves only the shape of a large array.
+    if type(value) in (tuple, Unsaved) or math.prod(shape) > 4:
         return f"shape {shape}"
     numbers = ", ".join(f"{number:.3g}" for number in np.ravel(value).tolist())
     return numbers if math.prod(shape) == 1 else f"[{numbers}]"

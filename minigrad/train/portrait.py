@@ -10,7 +10,7 @@ from minigrad.autograd import Tensor
 from minigrad.nn import Buffer, Module
 from minigrad.nn.module import saved_tensors, settings_of
 from minigrad.ops import plain
-from minigrad.randomness import generator, last_seed
+from minigrad.randomness import generator, has_drawn_since_seeding, last_seed
 from minigrad.train.data import chunks
 from minigrad.train.run import Run, set_modes
 
@@ -68,7 +68,8 @@ def description(run: Run, options: dict[str, Any]) -> dict[str, str]:
 
 def settings(run: Run) -> Settings:
     """What the user chose, and resuming would overwrite. The run or its callback may go on to change any of it."""
-    groups: Settings = {name: {} for name in ("model", "loss", "optimizer", "scheduler", "modes", "values")}
+    groups: Settings = {name: {} for name in ("model", "loss", "optimizer", "scheduler", "modes", "values", "start")}
+    stream = repr(generator().bit_generator.state)
     for name, module in _named_modules(run).items():
         groups[name.partition(".")[0]] |= {f"{name}.{key}": repr(value) for key, value in _attributes(module).items()}
         groups["modes"][f"{name}.training"] = repr(module.training)
@@ -77,6 +78,8 @@ def settings(run: Run) -> Settings:
         # Without a seed, a frozen layer's random weights differ each time, and the saved ones take their place.
         if isinstance(tensor, Buffer) or (not tensor.requires_grad and last_seed() is not None):
             groups["values"][name] = digest(plain(tensor))
+        elif has_drawn_since_seeding():
+            groups["start"] |= {f"starting value of {name}": digest(plain(tensor)), "draws": stream}
     for group, values in (
         ("optimizer", run.optimizer.settings),
         ("scheduler", run.scheduler and run.scheduler.state_dict()),
@@ -88,9 +91,12 @@ def settings(run: Run) -> Settings:
 def differences(given: Settings, start: Settings, end: Settings, left: Settings) -> list[str]:
     """The names that keep a group from matching the saved run's, at any of the three times."""
     found: list[str] = []
-    for group, values in given.items():
+    for group in given:
+        values = dict(given[group])
         if group == "values":  # Those that training changes are replaced like the weights.
             values = {name: value for name, value in values.items() if start[group].get(name) == end[group].get(name)}
+        if group == "start" and values.pop("draws", None) != start[group].get("draws"):
+            continue  # Only a call that has made the same draws from the same seed should have the same weights.
         lists = [
             [name for name in values if each[group].get(name, values[name]) != values[name]]
             for each in (start, end, left)

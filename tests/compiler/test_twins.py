@@ -146,7 +146,7 @@ def test_twins_stay_together_through_every_kind_of_change(backend):
     run_state_machine_as_test(lambda: Twins(backend), settings=budget)
 
 
-@BACKENDS
+@pytest.mark.parametrize("backend", ["numpy", pytest.param("numba", marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::minigrad.errors.BroadcastWarning")
 def test_every_op_and_its_gradient_match_eager_in_a_generated_expression(name, backend):

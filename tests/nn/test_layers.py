@@ -89,6 +89,7 @@ def test_every_public_layer_is_checked():
     assert public - checked == {nn.Module}
 
 
+@pytest.mark.sweep
 def test_every_op_with_a_rule_and_every_numpy_function_is_checked(monkeypatch):
     recorded, called, make_node = set(), set(), Node.__init__
     monkeypatch.setattr(Node, "__init__", lambda node, op, *rest: recorded.add(op) or make_node(node, op, *rest))

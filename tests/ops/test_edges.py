@@ -108,9 +108,11 @@ def test_questions_get_plain_answers():
     assert not any(isinstance(each, Tensor) for each in answers)
 
 
-def test_interp_refuses_points_out_of_order():
+def test_interp_refuses_points_out_of_order_or_not_finite():
     with pytest.raises(DataError, match="increasing"):
         mg.grad(lambda x: np.interp(x, [2, 1], [0, 1]))(1.5)
+    with pytest.raises(DataError, match="finite"):
+        np.interp(Tensor(1.0), [1, 2], [0, np.inf])
 
 
 A = np.array([[1.0, 2], [3, 5], [0, 1]])
@@ -156,13 +158,12 @@ def test_an_index_that_repeats_adds_up_however_few_rows_it_names(rows):
 
 @pytest.mark.parametrize("rows", [3, 256, 257, 1024, 1025, 200_000])
 @pytest.mark.parametrize("axes", [(0,), (1,), (0, 1), (0, 2), (1, 2), (2,), None])
-@pytest.mark.parametrize("total", [sums.total, sums.quick_total])
-def test_float32_sums_keep_their_dtype_and_their_digits_at_every_length(total, axes, rows):
+def test_float32_sums_keep_their_dtype_and_their_digits_at_every_length(axes, rows):
     whole = (100 + np.random.default_rng(0).random((rows, 2, 3))).astype(f32)
     for x in (whole, whole[:, :, :2], whole.T, whole.T.copy()):
         for keepdims in (False, True):
             assert_allclose(
-                total(x, axes, keepdims), x.sum(axes, float, keepdims=keepdims).astype(f32), 3e-6, strict=True
+                sums.total(x, axes, keepdims), x.sum(axes, float, keepdims=keepdims).astype(f32), 3e-6, strict=True
             )
 
 

@@ -170,6 +170,7 @@ def test_a_planted_bug_is_caught_and_its_snippet_reproduces_it(name, seed):
     assert again.splitlines()[0] == report.splitlines()[0]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", AWKWARD)
 def test_a_correct_function_raises_no_alarm(name, seed):
     check_gradients(AWKWARD[name], order=2, seed=seed)

@@ -195,6 +195,14 @@ def test_an_edit_to_the_interrupted_objects_is_refused_too(tmp_path):
         call(tmp_path / "run")
 
 
+def test_other_starting_weights_from_the_same_seed_are_refused(tmp_path):
+    notebook_cell()[1](tmp_path / "run", stop_at=4)
+    model, call = notebook_cell()
+    nn.init.zeros_(model.outer.weight)
+    with pytest.raises(CheckpointError, match="starting value of model.outer.weight"):
+        call(tmp_path / "run")
+
+
 def test_a_run_resumes_where_the_arithmetic_rounds_differently(tmp_path, monkeypatch):
     unbroken = notebook_cell()[1](None)
     notebook_cell()[1](tmp_path / "run", stop_at=6)

@@ -43,7 +43,7 @@ def _total(instruction: Instruction) -> Instruction:
     if axis is None and x.dtype == bool and not instruction.out.shape:
         return replace(instruction, function=count, args=(x,), options={})
     if type(axis) is not int or not _is_small_matrix(x):
-        return replace(instruction, function=sums.quick_total) if x.size > 256 else instruction
+        return replace(instruction, function=sums.total) if x.size > sums.LONG_SUM else instruction
     ones = np.ones((x.shape[axis], 1) if instruction.options.get("keepdims") else x.shape[axis], x.dtype)
     return replace(instruction, function=np.ndarray.dot, args=(x, ones) if axis % 2 else (ones.T, x), options={})
 
