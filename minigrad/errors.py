@@ -13,6 +13,10 @@ class ShapeError(MinigradError, ValueError):
     """Shapes do not fit together."""
 
 
+class BatchSizeError(ShapeError):
+    """A layer needs more examples at once than it was given."""
+
+
 class RuleShapeError(ShapeError):
     """A gradient rule returned the wrong shape. `may_broadcast` says that declaring it so might be the fix."""
 

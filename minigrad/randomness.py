@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 
 import numpy as np
@@ -39,14 +37,17 @@ def generator() -> np.random.Generator:
     return _substitute.get() or _shared
 
 
-@contextmanager
-def drawing_from(source: np.random.Generator) -> Iterator[None]:
+class drawing_from:
     """Draw from `source` in this thread, and leave the shared stream where it is."""
-    token = _substitute.set(source)
-    try:
-        yield
-    finally:
-        _substitute.reset(token)
+
+    def __init__(self, source: np.random.Generator) -> None:
+        self._source = source
+
+    def __enter__(self) -> None:
+        self._token = _substitute.set(self._source)
+
+    def __exit__(self, *exception: object) -> None:
+        _substitute.reset(self._token)
 
 
 def _after_fork() -> None:

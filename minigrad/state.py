@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any, ClassVar
@@ -46,6 +48,11 @@ class Snapshot:
             if hasattr(owner, "__slots__"):
                 self._slots += [(owner, name, getattr(owner, name)) for name in owner.state_attributes]
 
+    def is_current(self) -> bool:
+        """Whether nothing has been replaced since."""
+        pairs = [(now.get(name), value) for now, saved in self._dicts for name, value in saved.items()]
+        return all(a is b for a, b in [*pairs, *[(getattr(owner, name), value) for owner, name, value in self._slots]])
+
     def restore(self) -> None:
         uninterrupted(self._put_back)
 
@@ -57,6 +64,16 @@ class Snapshot:
         for owner, name, value in self._slots:
             if getattr(owner, name) is not value:
                 object.__setattr__(owner, name, value)
+
+
+def copy_own_data(owners: Iterable[Stateful]) -> None:
+    """Give each object copies of its lists, arrays and generators, so that a Snapshot can undo changes to those too."""
+    owners = list(owners)
+    memo: dict[int, Any] = {id(owner): owner for owner in owners}
+    for attributes in (vars(owner) for owner in owners if hasattr(owner, "__dict__")):
+        for name, value in attributes.items():
+            with contextlib.suppress(TypeError):  # An open file or a lock cannot be copied, and is shared.
+                attributes[name] = copy.deepcopy(value, memo)
 
 
 def uninterrupted(assignments: Callable[[], None]) -> None:

@@ -136,10 +136,12 @@ def nan_gradient(backward_pass: Iterator[tuple[Node, Array]]) -> NonFiniteError:
 
 def infinite_gradient(backward_pass: Iterator[tuple[Node, Array]]) -> str:
     name = _first_culprit(backward_pass, np.isinf)[0]
+    if name is None:
+        return "Gradients overflowed as they were added up. Scale the loss down."
     return f"The gradient rule of {name} gave an infinite slope. Keep its input away from that point."
 
 
-def _first_culprit(backward_pass: Iterator[tuple[Node, Array]], is_bad: np.ufunc) -> tuple[str, bool]:
+def _first_culprit(backward_pass: Iterator[tuple[Node, Array]], is_bad: np.ufunc) -> tuple[str | None, bool]:
     """The op that first sent a bad gradient on, and whether any op before it left values out."""
     sender: dict[Node | None, Node] = {}
     left_values_out, infinite_slope = False, None
@@ -153,28 +155,39 @@ def _first_culprit(backward_pass: Iterator[tuple[Node, Array]], is_bad: np.ufunc
             infinite_slope = infinite_slope or (name if np.isinf(plain(g)).any() else None)
             left_values_out |= bool(node.parents) and node.op.selects
             sender.update(dict.fromkeys(node.parents, node))
-    return "an op", left_values_out
+    return None, left_values_out
 
 
-def non_finite_loss(root: Node, loss: Array) -> NonFiniteError:
+def non_finite_loss(graph: Sequence[Node], loss: Array) -> NonFiniteError:
     return NonFiniteError(
-        f"The loss is {'NaN' if np.isnan(loss).any() else 'infinite'}, so no gradient was written. {_origin(root)} "
+        f"The loss is {'NaN' if np.isnan(loss).any() else 'infinite'}, so no gradient was written. {_origin(graph)} "
         "The usual causes are a learning rate that is too high, missing values in the data, "
         "a log, root or division outside its domain, and a mean of nothing, as when every label is ignored."
     )
 
 
-def _origin(node: Node) -> str:
-    """Follow a bad value back to where it began."""
+def _origin(graph: Sequence[Node]) -> str:
+    """Follow a bad value back from the last node to where it began."""
+    worst: dict[Node | None, int] = {}
+
+    def badness(value: Any, parent: Node | None) -> int:
+        """2 for NaN, 1 for an infinity, which may be a deliberate mask. A value that was not saved is as its inputs."""
+        if not isinstance(value, np.ndarray | np.generic | float):
+            return worst.get(parent, 0)
+        return 2 if np.isnan(value).any() else int(np.isinf(value).any())
+
+    for node in (node for node in graph if node.parents):
+        worst[node] = max(map(badness, node.inputs, node.parents))
+        worst[node] = badness(node.out, node)
+    node = graph[-1]
     while node.parents and not node.is_freed:
-        values = [_saved_value(parent, value) for parent, value in zip(node.parents, node.inputs)]
-        bad = [i for i, value in enumerate(values) if value is not None and not np.isfinite(value).all()]
-        if not bad:
+        scores = list(map(badness, node.inputs, node.parents))
+        if not any(scores):
             return f"The first op to go non-finite was {node.op.name}, from finite inputs."
-        # An infinity may be a deliberate mask, so a NaN is the better suspect.
-        position = max(bad, key=lambda i: bool(np.isnan(values[i]).any()))
-        parent, value = node.parents[position], np.asarray(values[position])
+        position = scores.index(max(scores))
+        parent = node.parents[position]
         if parent is None or not parent.parents:
+            value = np.asarray(node.inputs[position])
             at = tuple(np.argwhere(~np.isfinite(value))[0].tolist())
             return (
                 f"It began in input {position} of {node.op.name}, {'a parameter' if parent else 'data'} "
@@ -182,17 +195,6 @@ def _origin(node: Node) -> str:
             )
         node = parent
     return "It is itself an input."
-
-
-def _saved_value(parent: Node | None, value: Array) -> Array:
-    """An input's value, or failing that the nearest earlier one that the graph has kept."""
-    while value is not None and not isinstance(value, np.ndarray | np.generic | int | float):
-        if parent is None or not parent.parents:
-            return None
-        value, parent = (
-            (parent.out, None) if isinstance(parent.out, np.ndarray) else (parent.inputs[0], parent.parents[0])
-        )
-    return value
 
 
 def check_for_column_against_vector(op: Op, values: Sequence[Array], out: Array) -> None:

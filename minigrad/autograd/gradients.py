@@ -96,17 +96,24 @@ def gradients_or_zeros(out: Tensor, inputs: Sequence[Tensor], seed: Any, create_
 def depends_on_others(tensors: Iterable[Tensor], variables: Iterable[Tensor], start: int) -> bool:
     """Whether a gradient of these Tensors could reach anything but the variables, which are all newer than `start`.
 
-    That is any older node, or a newer leaf whose Tensor still exists, such as a parameter that was made on first use.
+    That is any older leaf, or a newer one whose Tensor still exists, such as a parameter that was made on first use.
     """
     unvisited = [tensor._node for tensor in tensors]
-    seen = {None, *[each._node for each in variables if each.is_leaf]}
+    seen = {each._node for each in variables if each.is_leaf}
     while unvisited:
-        if (node := unvisited.pop()) not in seen and node is not None:
-            if node.rank > start or (type(node) is Leaf and node.tensor() is not None):
+        if (node := unvisited.pop()) is not None and node not in seen:
+            if type(node) is Leaf and node.tensor and (node.rank > start or node.tensor() is not None):
                 return True
             seen.add(node)
             unvisited += node.parents
     return False
+
+
+def retire(variables: Iterable[Tensor]) -> None:
+    """Nobody can ask for these leaves' gradients any more, even if a written Tensor still leads to them."""
+    for variable in variables:
+        if type(variable._node) is Leaf:
+            variable._node.tensor = None
 
 
 def node_of(tensor: Tensor) -> Node | None:

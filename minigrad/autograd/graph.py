@@ -37,14 +37,15 @@ class Node:
         self.settings = settings
         self.out = out
         self.rank = next(ranks)
-        self.keeps_grad = self.is_freed = False
+        self.keeps_grad = False  # True for a leaf, and after `retain_grad()`.
+        self.is_freed = False  # True once a backward pass has let go of the inputs.
         self.grad: Array = None
 
 
 def backpropagate(
     seeds: Iterable[tuple[Node, Array]],
     within: set[Node] | None = None,
-    as_tensor: Callable[[Array, Node | None], Array] | None = None,
+    rejoin: Callable[[Array, Node | None], Array] | None = None,
 ) -> Iterator[tuple[Node, Array]]:
     """Yield each node that the seeds' gradients reach, with its whole gradient.
 
@@ -52,7 +53,7 @@ def backpropagate(
     used it have sent it their shares.
 
     within: send gradients to these nodes only.
-    as_tensor: makes Tensors of the saved arrays, so that the rules are recorded too, for a higher derivative.
+    rejoin: makes Tensors of the saved arrays, so that the rules are recorded too, for a higher derivative.
     """
     waiting = _Waiting(seeds)
     while waiting.queue:
@@ -63,18 +64,19 @@ def backpropagate(
         if node.is_freed:
             raise diagnose.freed_graph(node.op)
         inputs, out = node.inputs, node.out
-        if as_tensor is not None:
-            inputs, out = list(map(as_tensor, inputs, node.parents)), as_tensor(out, node)
+        if rejoin is not None:
+            inputs, out = list(map(rejoin, inputs, node.parents)), rejoin(out, node)
         try:
             _apply_rules(node, (g, out, *inputs), within, waiting)
         except Exception as error:
-            error.add_note(diagnose.in_rule(node.op, error, on_tensors=as_tensor is not None))
+            error.add_note(diagnose.in_rule(node.op, error, on_tensors=rejoin is not None))
             raise
 
 
 def _apply_rules(node: Node, arguments: tuple[Array, ...], within: set[Node] | None, waiting: _Waiting) -> None:
     """The chain rule: give each parent its share of the gradient. `arguments` is (g, out, *inputs)."""
     op = node.op
+    # An op with any number of inputs, such as concatenate, has one rule that gives all the shares at once.
     joint = op.joint_rule and op.joint_rule(*arguments, **node.settings)
     for position, parent in enumerate(node.parents):
         if parent is None or (within is not None and parent not in within):
@@ -123,6 +125,7 @@ class _Waiting:
             self.add(node, g)
 
     def add(self, node: Node, g: Array) -> None:
+        """`g` is None when only a piece has arrived, which still earns the node its place in the queue."""
         if node not in self.sums:
             self.sums[node] = g
             heappush(self.queue, (node.rank, node))
@@ -159,7 +162,8 @@ def ancestry(roots: Iterable[Node], oldest: float = math.inf) -> list[Node]:
 def between(targets: Collection[Node], roots: Iterable[Node]) -> set[Node]:
     """The nodes on the way from the roots back to the targets. A gradient sent anywhere else is wasted work."""
     on_the_way = set(targets)
-    for node in ancestry(roots, oldest=max(target.rank for target in targets)):
+    oldest = max(target.rank for target in targets)  # Ranks count down, so the oldest has the highest.
+    for node in ancestry(roots, oldest):
         if not on_the_way.isdisjoint(node.parents):
             on_the_way.add(node)
     return on_the_way

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -33,7 +33,7 @@ class Leaf(Node, Stateful):
         self.parents = ()
         self.rank = next(ranks)
         self.keeps_grad = True
-        self.tensor = weakref.ref(tensor)
+        self.tensor: Callable[[], Tensor | None] | None = weakref.ref(tensor)  # None once a transform is done with it.
         self.clear()
 
     def clear(self) -> None:
@@ -50,19 +50,18 @@ class Leaf(Node, Stateful):
 
 def accumulate(found: dict[Node, Array], seeds: Sequence[tuple[Node, Array]]) -> None:
     """Add each gradient to its node's `.grad`. If one is NaN, raise, and add none."""
-    infinite = [node for node, g in found.items() if not all_finite(g)]
+    totals = {node: g if node.grad is None else node.grad + g for node, g in found.items()}
+    infinite = [node for node, total in totals.items() if not all_finite(total)]
     if infinite and not all(has_no_nan(found[node]) for node in infinite):
         raise diagnose.nan_gradient(backpropagate(seeds))
     given: set[int] = set()
-    for node, g in found.items():
-        if node.grad is not None:
-            g = node.grad + g
-            if type(node) is Leaf and node.status == SPENT:
-                node.status = STALE
-        elif type(g) is np.ndarray and (g.base is not None or id(g) in given):
+    for node, g in totals.items():
+        if type(node) is Leaf and node.status == SPENT:
+            node.status = STALE
+        if type(g) is np.ndarray and (g.base is not None or id(g) in given):
             g = g.copy()  # Every leaf owns its gradient.
         given.add(id(g))
-        node.grad = g
+        node.grad = _as_array(g)
     if infinite:
         message = diagnose.infinite_gradient(backpropagate(seeds))
         for node in infinite:
@@ -88,4 +87,9 @@ def gradient_to_apply(param: Tensor) -> Array | None:
 def apply_update(param: Tensor, values: Array) -> None:
     """Give a parameter the values of its next step, without copying them, and note that its gradient is spent."""
     leaf: Any = param._node
-    param._storage, leaf.status = values, SPENT
+    param._storage, leaf.status = _as_array(values), SPENT
+
+
+def _as_array(values: Array) -> Array:
+    """Arithmetic turns a 0-d array into a NumPy scalar, which has no views to write through."""
+    return np.asarray(values) if type(values) in (np.float32, np.float64) else values

@@ -130,6 +130,8 @@ class Mutable(NumPyAPI, Stateful):
         """Convert to another floating-point dtype in place, with any gradient, as `Module.astype` does."""
         if np.dtype(dtype) not in FLOATS:
             raise diagnose.cannot_require_grad(np.dtype(dtype))
+        if views.is_result(self):
+            raise GraphError("Only a parameter, a buffer or a leaf is converted in place. Write t = t.astype(dtype).")
         self._storage = self._storage.astype(dtype)
         if self._node is not None and self._node.grad is not None:
             self._node.grad = self._node.grad.astype(dtype)

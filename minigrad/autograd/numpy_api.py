@@ -130,7 +130,7 @@ class NumPyAPI(Operand):
     __round__ = _method(np.round)
 
     def astype(self, dtype: Any, *, copy: bool = True) -> Tensor:
-        return NUMPY_FUNCTIONS[np.astype](self, dtype)  # type: ignore[no-any-return]
+        return NUMPY_FUNCTIONS[np.astype](self, dtype, copy=copy)  # type: ignore[no-any-return]
 
     def reshape(self, *shape: Any, order: str = "C") -> Tensor:
         return shape_ops.reshaped(self, shape[0] if len(shape) == 1 else shape, order)  # type: ignore[no-any-return]

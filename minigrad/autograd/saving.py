@@ -9,7 +9,7 @@ from minigrad import tree
 from minigrad.arrays import Array, Settings, read_only
 from minigrad.autograd import diagnose
 from minigrad.autograd.graph import Node
-from minigrad.ops.operand import Operand, plain
+from minigrad.ops.operand import Operand, Unsaved, plain
 from minigrad.ops.stand_in import StandIn
 
 # Types whose values cannot change, and so need no copy.
@@ -17,19 +17,6 @@ UNCHANGING = frozenset([float, int, bool, np.float32, np.float64, str, slice, ty
 
 # Arrays of this size cost less than the node that holds them, so they stay. A graph can then be read after backward.
 SMALL = 16
-
-
-class Unsaved:
-    """What a rule gets in place of an array that its op has promised not to read."""
-
-    __slots__ = ("dtype", "shape", "size")
-
-    def __init__(self, array: Array) -> None:
-        self.shape, self.dtype, self.size = array.shape, array.dtype, array.size
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
 
 
 def keep_only_shapes(node: Node) -> None:

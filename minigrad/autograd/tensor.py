@@ -11,7 +11,7 @@ from typing import Any
 
 from minigrad.arrays import FLOATS, Array, Settings
 from minigrad.autograd import diagnose, saving, views
-from minigrad.autograd.graph import Node, backpropagate
+from minigrad.autograd.graph import Node, ancestry, backpropagate
 from minigrad.autograd.leaves import Leaf, accumulate
 from minigrad.autograd.mode import recording
 from minigrad.autograd.mutation import Mutable
@@ -33,7 +33,7 @@ class Tensor(Mutable):
 
     __slots__ = ("__weakref__", "_leaf", "_node", "_storage")
 
-    _leaf: Leaf  # Set when it first requires a gradient, and kept while it is frozen.
+    _leaf: Leaf  # Kept while `requires_grad` is off, so that a graph from before still reaches this Tensor.
 
     def __init__(self, data: Any, requires_grad: bool = False, dtype: Any = None) -> None:
         if isinstance(data, Tensor) and data._is_recorded():
@@ -63,6 +63,7 @@ class Tensor(Mutable):
             out = op.forward(*values, **settings)
         except Exception as error:
             error.add_note(diagnose.in_forward(op, values))
+            # This raises the error again, unless it only says that a stand-in array has no numbers to give.
             out = guard.recover(error, op.forward, values, settings)
         if op.broadcasts and out.ndim == 2 and len(out) == out.shape[1]:
             diagnose.check_for_column_against_vector(op, values, out)
@@ -73,7 +74,7 @@ class Tensor(Mutable):
                 node = Node(op, parents, values, settings, out)
                 if not op.saves:
                     saving.keep_only_shapes(node)
-            elif out.dtype.kind not in "biu":  # Booleans and integers are steps, whose slope is 0 anyway.
+            elif out.dtype.kind not in "biu":  # Booleans and integers change only in jumps, so they need no gradient.
                 raise diagnose.cannot_require_grad(out.dtype)
         return views.result(op, args, settings, out, node) if involves_views else wrap(out, node)
 
@@ -83,10 +84,10 @@ class Tensor(Mutable):
         if root is None:
             raise diagnose.no_graph()
         if not all_finite(self._storage):
-            raise diagnose.non_finite_loss(root, self._storage)
+            raise diagnose.non_finite_loss(ancestry([root]), self._storage)
         seeds = [(root, self._seed(gradient)._storage)]
 
-        found, passed = {}, []
+        found, passed = {}, []  # The gradients to keep, and the nodes to free once all has gone well.
         for node, g in backpropagate(seeds):
             if node.keeps_grad:
                 found[node] = g

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,7 @@ from minigrad.arrays import Array, Settings
 from minigrad.autograd import aliasing, diagnose
 from minigrad.autograd.aliasing import Alias, Step
 from minigrad.autograd.graph import Node
-from minigrad.autograd.leaves import Leaf
-from minigrad.autograd.mode import grad_mode, no_grad, recording
+from minigrad.autograd.mode import grad_mode, recording
 from minigrad.autograd.tensor import Tensor, wrap
 from minigrad.errors import GraphError
 from minigrad.ops import assemble, index, shape
@@ -25,7 +25,7 @@ from minigrad.ops.op import Op
 
 
 class Reading(Tensor):
-    """What `t.data` and `t.grad` give, and the base of a parameter's views.
+    """What `t.data` and `t.grad` give, and the base of the views of a parameter or a buffer.
 
     It does not follow its owner, so what was read stays as it was. A write goes on to the owner, if that is unchanged.
     """
@@ -49,7 +49,7 @@ class Reading(Tensor):
             setattr(self._owner, self._attribute, new)
         else:
             self._owner._become(new)
-        self._storage = self._current()
+        self._storage, self._node = self._current(), None if self._attribute else self._owner._node
 
 
 class Detached(Tensor):
@@ -97,8 +97,7 @@ class View(Tensor):
 
     @_storage.setter
     def _storage(self, values: Array) -> None:
-        with no_grad():
-            self._become(wrap(values))
+        self._last_values = values
 
     @property
     def _node(self) -> Node | None:
@@ -107,15 +106,14 @@ class View(Tensor):
 
     @_node.setter
     def _node(self, node: Node | None) -> None:
-        self._last_node, self._has_graph = node, False
+        """Only `requires_grad = True` comes here. A leaf has values of its own, so it leaves its base."""
+        self._catch_up()
+        self._last_node, self._has_graph, self._alias = node, False, Alias.SNAPSHOT
 
     def _become(self, new: Any) -> None:
         base, step = self._base, self._step
-        if recording.get() and type(self._node) is Leaf:
-            raise diagnose.changed_leaf()
-        if self._alias is Alias.SNAPSHOT and hasattr(self, "_leaf"):  # It has become a parameter in its own right.
-            self._last_values = new._storage
-            return
+        if hasattr(self, "_leaf"):
+            return super()._become(new)
         if self._alias is not Alias.WRITABLE:
             raise GraphError(diagnose.ONE_ELEMENT if self._alias is Alias.SNAPSHOT else diagnose.BROADCAST)
         if recording.get() and not self._has_graph and base._node is not None and base._node.parents:
@@ -126,8 +124,19 @@ class View(Tensor):
             flat = index.setitem(wrap(base._storage, base._node).reshape(-1), new, index=(step.positions(base.shape),))
             base._become(flat.reshape(base.shape))
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """A model's copy must not keep a view of the original's parameter."""
+        base = self._base
+        if type(base) is not Reading or self._node is None or self.is_leaf or base._is_outdated():
+            return super().__deepcopy__(memo)
+        twin = deepcopy(base._owner, memo)
+        with grad_mode(True):
+            for step in self._step.from_the_base():
+                twin = step.op(twin, **step.settings)
+        return twin
+
     def _is_outdated(self) -> bool:
-        """Whether this carries the graph of a parameter, but the values that it had before its last update."""
+        """Whether this stands for part of a parameter or a buffer, but has its values from before an update."""
         base = self._base
         return type(base) is Reading and not base._attribute and self._has_graph and base._is_outdated()
 
@@ -147,15 +156,17 @@ def result(op: Op, args: Sequence[Any], settings: Settings, out: Array, node: No
     if type(source) is View and not hasattr(source, "_leaf"):
         base, before, inherited, has_graph = source._base, source._step, source._alias, source._has_graph
     else:
-        base = Reading(source, source._storage, None) if type(source._node) is Leaf else source
+        base = source if is_result(source) else Reading(source, source._storage, None)
         before, inherited, has_graph = None, Alias.WRITABLE, True
     step = Step(op, settings, before)
     alias = aliasing.of(step, inherited, base._storage, source.shape, out)
+    if inherited is Alias.SNAPSHOT and type(base) is Reading:
+        alias = Alias.SNAPSHOT
     if alias is Alias.COPY:
         return wrap(out, node)
     if alias is Alias.DOUBTFUL:
         return Detached(out, node, base_of(base), diagnose.DOUBTFUL_RESHAPE)
-    return View(base, step, alias, out, node, has_graph and recording.get())
+    return View(base, step, alias, out, node, has_graph and (recording.get() or base._node is None))
 
 
 def detached(tensor: Tensor) -> Tensor:

@@ -95,7 +95,7 @@ def embedding(indices: Any, weight: Any, padding_idx: int | None = None) -> Tens
     if padding_idx is None:
         return as_tensor(rows)
     is_padding = indices == normalize_axis_index(padding_idx, len(weight))
-    return as_tensor(np.where(is_padding[..., None], rows.detach(), rows))
+    return as_tensor(ops.withhold(rows, is_padding[..., None]))
 
 
 class Embedding(Module):

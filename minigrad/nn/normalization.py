@@ -8,7 +8,7 @@ import numpy as np
 from minigrad import ops, settings
 from minigrad.arrays import Array, Shape
 from minigrad.autograd import Tensor, as_tensor
-from minigrad.errors import DTypeError, SettingError, ShapeError
+from minigrad.errors import BatchSizeError, DTypeError, SettingError, ShapeError
 from minigrad.nn.layers import as_float
 from minigrad.nn.module import Buffer, Module, Parameter
 from minigrad.ops import plain
@@ -97,7 +97,7 @@ def batch_norm(
     if training:
         samples = x.size // x.shape[1]
         if samples < 2:
-            raise ShapeError(
+            raise BatchSizeError(
                 f"Batch norm needs more than one value per channel in training, but got shape {x.shape}. "
                 "Use a larger batch, or model.eval() to predict."
             )

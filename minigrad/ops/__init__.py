@@ -20,6 +20,7 @@ from minigrad.ops.neural import (
     softplus,
     standardize,
     variance,
+    withhold,
 )
 from minigrad.ops.normal import normal_cdf
 from minigrad.ops.operand import plain
@@ -60,4 +61,5 @@ __all__ = [
     "standardize",
     "unfold",
     "variance",
+    "withhold",
 ]

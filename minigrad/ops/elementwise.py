@@ -269,4 +269,4 @@ def _where(condition: Array, *branches: Array) -> Array:
 def _astype(x: Array, dtype: Any, *, copy: bool = True) -> Array:
     if np.dtype(dtype).kind not in "biufc":
         raise UnsupportedError(f"A Tensor holds numbers, not {np.dtype(dtype)}. Convert t.numpy() instead.")
-    return astype(x, dtype=dtype)
+    return x if not copy and x.dtype == dtype else astype(x, dtype=dtype)

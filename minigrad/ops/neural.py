@@ -156,3 +156,12 @@ def pick(x: Array, chosen: Array, divisor: Array) -> Array:
 
 
 pick.defvjp(lambda g, out, x, chosen, divisor: chosen * (g / divisor), None, None)
+
+
+@op(surrogate=True)
+def withhold(x: Array, mask: Array) -> Array:
+    """`x` itself, with no gradient where `mask` is true."""
+    return x
+
+
+withhold.defvjp(lambda g, out, x, mask: keep(g, ~plain(mask)), None)

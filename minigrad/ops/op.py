@@ -14,6 +14,7 @@ from typing import Any, overload
 from minigrad.arrays import Function
 from minigrad.ops import guard, registry
 from minigrad.ops.operand import AnOperand, Operand
+from minigrad.ops.surrogate import Replaceable
 
 
 class Op:
@@ -29,7 +30,7 @@ class Op:
     ) -> None:
         functools.update_wrapper(self, forward)
         self.name: str = forward.__name__
-        self.built_in = guard.is_ours(forward)
+        self.built_in = guard.is_ours(forward)  # Our own code needs no guard against writing into its inputs.
         self.forward = guard.around_forward(forward)
         self.broadcasts, self.views, self.selects, self.saves = broadcasts, views, selects, saves
         self.rules: tuple[Function | None, ...] = ()
@@ -63,6 +64,10 @@ class Op:
         return f"<op {self.name}>"
 
 
+class Surrogate(Replaceable, Op):
+    """An op whose rule is not its slope, on purpose."""
+
+
 @overload
 def op(forward: Function, /) -> Op: ...
 @overload
@@ -73,12 +78,13 @@ def op(forward: Function | None = None, /, *, numpy: Function | None = None, **t
     numpy: the NumPy function or ufunc that should call this op when it is handed a Tensor.
     broadcasts: the inputs broadcast, so the engine sums each gradient back to its input's shape.
     views: the result rearranges the first input, and assigning into it should change that input.
-    selects: the op leaves values out, which makes it the first suspect when a gradient is NaN.
+    selects: the op leaves values out, as np.where does, and so is the first suspect when a gradient is NaN.
+    surrogate: the rule is not the slope, on purpose, so the checker looks only at what is around it.
     saves: False says that the rules read only shapes and dtypes, so the graph need not keep the values.
     """
     if forward is None:
         return functools.partial(op, numpy=numpy, **traits)
-    declared = Op(forward, **traits)
+    declared = (Surrogate if traits.pop("surrogate", False) else Op)(forward, **traits)
     if numpy is not None:
         registry.register(numpy, declared)
     return declared

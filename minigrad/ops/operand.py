@@ -26,6 +26,19 @@ class Operand:
         raise NotImplementedError
 
 
+class Unsaved:
+    """What a rule gets in place of an array that its op has promised not to read."""
+
+    __slots__ = ("dtype", "shape", "size")
+
+    def __init__(self, array: Array) -> None:
+        self.shape, self.dtype, self.size = array.shape, array.dtype, array.size
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+
 AnOperand = TypeVar("AnOperand", bound=Operand)
 
 
@@ -52,4 +65,4 @@ def as_array(value: Any) -> Array:
 
 def as_operand(value: Any) -> Array:
     """As `as_array`, but Python numbers stay, so that they do not promote float32."""
-    return value if value is None or isinstance(value, (float, int, np.generic)) else as_array(value)
+    return value if value is None or isinstance(value, (float, int, np.generic, Unsaved)) else as_array(value)

@@ -12,10 +12,10 @@ from matplotlib.axes import Axes
 from minigrad.autograd import Tensor, diagnose
 from minigrad.autograd.gradients import graph_of, node_of
 from minigrad.autograd.graph import Node
-from minigrad.autograd.saving import Unsaved
 from minigrad.errors import SettingError
 from minigrad.nn import Module
 from minigrad.ops import plain
+from minigrad.ops.operand import Unsaved
 from minigrad.plot import canvas
 
 MAX_BOXES = 40

@@ -8,8 +8,8 @@ import numpy as np
 from minigrad import tree
 from minigrad.arrays import Array, Function, read_only, to_array
 from minigrad.autograd import Tensor, as_tensor
+from minigrad.ops import plain, surrogate
 from minigrad.randomness import drawing_from
-from minigrad.testing.report import source
 
 
 class Arguments:
@@ -25,11 +25,6 @@ class Arguments:
         """All the arguments, with others in place of those that are differentiated."""
         return list((dict(enumerate(map(read_only, self.values))) | dict(zip(self.moving, moved))).values())
 
-    def described(self, moved: Sequence[Array]) -> tuple[list[str], list[str]]:
-        """A line of the report for each argument, and code for each."""
-        code = [source(value) for value in self.replaced(moved)]
-        return [f"input:    {name} = {text}" for name, text in zip(self.names, code)], code
-
 
 def _as_float64(argument: Any) -> Any:
     if isinstance(argument, Tensor):
@@ -44,24 +39,53 @@ def is_float(argument: Any) -> bool:
 
 
 def repeatable(call: Function, seed: int) -> Callable[..., Tensor]:
-    """Every call sees the same random numbers, and several outputs count as one."""
+    """Every call sees the same random numbers, unless it asks for others, and several outputs count as one."""
     rng = np.random.default_rng(seed)
     start = rng.bit_generator.state
 
-    def function(*tensors: Tensor) -> Tensor:
+    def function(*tensors: Tensor, with_other_draws: bool = False) -> Tensor:
         rng.bit_generator.state = start
-        with drawing_from(rng):
-            out = call(*tensors)
-        out = joined(out)
+        with drawing_from(np.random.default_rng([seed, 2]) if with_other_draws else rng):
+            out = joined(call(*tensors))
         return out if out.dtype.kind == "f" else Tensor(out.detach(), dtype=float)
 
     return function
 
 
 def joined(out: Any) -> Tensor:
-    parts: Array = flattened(out)
+    parts: Array = list(map(as_tensor, tree.leaves(out)))
     return as_tensor(parts[0] if len(parts) == 1 else np.concatenate(parts, axis=None))
 
 
-def flattened(out: Any) -> list[Tensor]:
-    return list(map(as_tensor, tree.leaves(out)))
+def with_true_slopes(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """No finite difference can match a surrogate rule. But all around such an op can be checked, by putting in its
+    place a linear function that gives the same result on the first call.
+    """
+    first_calls: list[tuple[list[Array], Array]] = []
+
+    def patched(*tensors: Tensor) -> Tensor:
+        count = 0
+
+        def linear(args: tuple[Any, ...], out: Any) -> Any:
+            nonlocal count
+            moving = [arg for arg in args if isinstance(arg, Tensor) and is_float(arg)]
+            if count == len(first_calls):
+                first_calls.append((list(map(plain, moving)), plain(out)))
+            (starts, result), count = first_calls[count], count + 1
+            for x, start in zip(moving, starts):
+                change = x - start
+                result = result + (change if x.shape == out.shape else np.sum(change * waves(x.shape)))
+            return result if moving else out
+
+        token = surrogate.replacement.set(linear)
+        try:
+            return function(*tensors)
+        finally:
+            surrogate.replacement.reset(token)
+
+    return patched
+
+
+def waves(shape: tuple[int, ...]) -> Array:
+    """Fixed weights that all differ, so that errors in several elements do not cancel."""
+    return np.cos(2.4 * np.arange(np.prod(shape, dtype=int))).reshape(shape)

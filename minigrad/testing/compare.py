@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,6 +12,7 @@ import numpy as np
 from minigrad.arrays import Array
 from minigrad.autograd.graph import Node
 from minigrad.autograd.tensor import Tensor
+from minigrad.testing.calls import waves
 from minigrad.testing.point import Point
 
 # Each input is probed along at most this many directions. A larger one's elements share them.
@@ -26,6 +26,7 @@ class Mismatch(Exception):
     element: tuple[int, ...]
     expected: float
     found: float
+    is_from_oracle: bool = False
 
 
 class Comparison:
@@ -46,7 +47,7 @@ class Comparison:
                         self._probe(position, group)
         if self.at_kink and look_beside:
             for neighbour in self.point.neighbours(1e-2, pairs=1):
-                if _defined(neighbour):
+                if defined(neighbour):
                     self.confirmed |= Comparison(neighbour).run(look_beside=False).confirmed
         return self
 
@@ -67,18 +68,19 @@ class Comparison:
         found = float(np.vdot(self.found[position], direction))
         sizes = abs(x.reshape(-1)[group])
         size = max(float(sizes.max()), 1.0)
+        allowed = point.rtol * max(abs(found), np.max(abs(self.found[position])))
         for step in (1e-6 * size, 1e-3 * size):
             gap = abs(point.slope(position, direction, step) - found)
-            if gap <= 2e-5 * abs(found):
+            if gap <= 2e-5 * abs(found) + allowed:
                 self.confirmed.add(position)
                 return
-            if not gap <= point.noise / step:
+            if not gap <= point.noise / step and not (point.rtol and step < 1e-3 * size):
                 break
         else:  # Both are lost in rounding. If that is tiny, the gradient is confirmed to be 0.
             self.confirmed |= {position} if point.noise / step < 1e-8 else set()
             return
 
-        if self._is_kink:
+        if self.is_kink:
             self.at_kink = True
             return
         estimate = point.careful_slope(position, direction, (float(np.min(sizes[sizes > 0], initial=1)), size))
@@ -86,8 +88,8 @@ class Comparison:
             return
         slope, error = estimate
         start = sum(g.size for g in self.found[:position])
-        if abs(slope - found) <= error + 10 * self._spread[start + group].sum():
-            self.confirmed |= {position} if error < 1e-4 * abs(slope) else set()
+        if abs(slope - found) <= error + allowed + 10 * self._spread[start + group].sum():
+            self.confirmed |= {position} if error < 1e-4 * abs(slope) + allowed else set()
         elif self._jumps(np.ptp(_gradients_around(point, 1e-9, pairs=16), axis=0)):
             self.at_kink = True  # Where many values tie, a few neighbours can all fall on the same piece.
         elif len(group) == 1:
@@ -102,7 +104,7 @@ class Comparison:
         return np.ptp(_gradients_around(self.point, 1e-9), axis=0)
 
     @functools.cached_property
-    def _is_kink(self) -> bool:
+    def is_kink(self) -> bool:
         """Whether the gradient jumps here, or that of any one op does: kinks can cancel each other out."""
         return self._jumps(self._spread) or any(_op_has_kink(node) for node in self.point.nodes() if node.op.saves)
 
@@ -118,11 +120,11 @@ class Comparison:
 def _direction(like: Array, group: Any) -> Array:
     """1 at a single element. Several get unequal weights, so that their errors do not cancel."""
     direction = np.zeros(like.size)
-    direction[group] = np.cos(2.4 * np.arange(len(group))) if len(group) > 1 else 1
+    direction[group] = waves((len(group),))
     return direction.reshape(like.shape)
 
 
-def _defined(point: Point) -> bool:
+def defined(point: Point) -> bool:
     try:
         return bool(np.isfinite(point.centre).all()) and point.centre.shape == point.upstream.shape
     except Exception:
@@ -131,9 +133,7 @@ def _defined(point: Point) -> bool:
 
 def _has_bounded_slopes(point: Point) -> bool:
     def steepest(distance: float) -> float:
-        rises = [
-            np.max(abs(p.centre - point.centre)) if _defined(p) else np.inf for p in point.neighbours(distance, 12)
-        ]
+        rises = [np.max(abs(p.centre - point.centre)) if defined(p) else np.inf for p in point.neighbours(distance, 12)]
         return float(np.max(rises)) / distance
 
     far, near = steepest(1e-5), steepest(1e-7)
@@ -144,7 +144,7 @@ def _gradients_around(point: Point, distance: float, pairs: int = 3) -> Array:
     """One row for each neighbour, and NaN for one outside the domain."""
     undefined = np.full(sum(x.size for x in point.inputs), np.nan)
     neighbours = point.neighbours(distance, pairs)
-    return np.array([np.concatenate(p.dense_autograd(), None) if _defined(p) else undefined for p in neighbours])
+    return np.array([np.concatenate(p.dense_autograd(), None) if defined(p) else undefined for p in neighbours])
 
 
 def _op_has_kink(node: Node) -> bool:
@@ -162,48 +162,47 @@ def _op_has_kink(node: Node) -> bool:
 def compare_with_oracle(point: Point, expected: list[Array]) -> set[int]:
     """Compare with a formula for the gradient of the output's sum. Returns the inputs that were confirmed."""
     scale = -1.5  # Not 1, so that a rule that ignores its upstream gradient shows.
-    original, point = point, replace(point, upstream=np.full(point.upstream.shape, scale))
-    confirmed = set()
-    for position, (found, wanted) in enumerate(zip(point.dense_autograd(), expected)):
-        found, known = found / scale, np.isfinite(wanted)
-        tolerance = 1e-6 * abs(wanted) + 1e-12 * np.max(abs(wanted), initial=1e-2, where=known)
-        wrong = known & ~(abs(found - wanted) <= tolerance)
-        if wrong.any():
-            element = tuple(np.argwhere(wrong)[0].tolist())
-            raise Mismatch(point, position, element, float(wanted[element] * scale), float(found[element] * scale))
-        confirmed |= {position} if known.any() else set()
+    uniform = replace(point, upstream=np.full(point.upstream.shape, scale))
+    for position, wanted in enumerate(expected):
+        _require(uniform, position, scale * wanted)
+
+    # A formula for the sum cannot see a rule that mixes up the elements of its upstream gradient.
     try:
-        Comparison(point).run()
+        is_the_slope = len(Comparison(uniform).run(look_beside=False).confirmed) == len(expected)
     except Mismatch:  # The formula is not the slope, on purpose: a straight-through gradient, say.
-        return confirmed
-    Comparison(original).run()  # A formula for the sum cannot see a rule that mixes up its upstream gradient.
-    return confirmed
+        is_the_slope = False
+    for position, wanted in enumerate(expected):
+        if _is_elementwise(point, position):
+            _require(point, position, point.upstream * wanted)
+    if is_the_slope and any(map(np.any, expected)):
+        Comparison(point).run()
+    return {position for position, wanted in enumerate(expected) if np.isfinite(wanted).any()}
 
 
-def promotions(point: Point) -> Iterator[str]:
-    """Ops that turn float32 into float64. The engine casts gradients back, so this calls the rules itself."""
-    try:
-        nodes = replace(point, inputs=[x.astype(np.float32) for x in point.inputs]).nodes()
-    except Exception:
-        return
-    for node in nodes:
-        op, arrays = node.op, [x for x in node.inputs if hasattr(x, "dtype")]
-        if any(x.dtype != np.float32 and x.dtype != np.bool_ for x in arrays) and node.out.dtype != np.float32:
-            continue
-        if node.out.dtype != np.float32:
-            yield from () if op.built_in else [f"{op.name} returns {node.out.dtype} for float32 inputs"]
-            continue
-        for position, (share, parent) in enumerate(zip(_raw_shares(node), node.parents)):
-            dtype = getattr(getattr(share, "values", share), "dtype", None)
-            if parent and dtype is not None and dtype == np.float64:
-                yield f"the rule for input {position} of {op.name} returns float64 for float32 inputs"
+def _require(point: Point, position: int, wanted: Array) -> None:
+    found, known = point.dense_autograd()[position], np.isfinite(wanted)
+    floor = (1e-12 + point.rtol) * np.max(abs(wanted), initial=1e-2 * np.max(abs(point.upstream)), where=known)
+    wrong = known & ~(abs(found - wanted) <= 1e-6 * abs(wanted) + floor)
+    if wrong.any():
+        element = tuple(np.argwhere(wrong)[0].tolist())
+        raise Mismatch(point, position, element, float(wanted[element]), float(found[element]), is_from_oracle=True)
 
 
-def _raw_shares(node: Node) -> Any:
-    arguments = (np.ones(node.out.shape, node.out.dtype), node.out, *node.inputs)
-    if node.op.joint_rule:
-        return node.op.joint_rule(*arguments, **node.settings)
-    return [parent and rule and rule(*arguments, **node.settings) for parent, rule in zip(node.parents, node.op.rules)]
+def _is_elementwise(point: Point, position: int) -> bool:
+    """Whether moving any one element, however far, moves the same element of the output and no other."""
+    x, moves_itself = point.inputs[position], False
+    if x.shape != point.centre.shape or x.size < 2:
+        return False
+    reach = 3 * np.max(abs(x)) + 1
+    for index in point.random().permutation(x.size)[:_PROBES]:
+        for distance in (reach, -reach, 0.3, -0.3):
+            inputs = [*point.inputs[:position], x + distance * _direction(x, [index]), *point.inputs[position + 1 :]]
+            if defined(moved := replace(point, inputs=inputs)):
+                changed = np.flatnonzero(moved.centre != point.centre).tolist()
+                if changed not in ([], [index]):
+                    return False
+                moves_itself |= bool(changed)
+    return moves_itself
 
 
 def numeric_gradient(point: Point, position: int) -> Array:

@@ -14,10 +14,10 @@ from minigrad.arrays import Array
 from minigrad.autograd.gradients import gradients, gradients_or_zeros, graph_of
 from minigrad.autograd.graph import Node, backpropagate
 from minigrad.autograd.mode import grad_mode, recording
-from minigrad.autograd.saving import Unsaved
 from minigrad.autograd.tensor import Tensor, wrap
 from minigrad.errors import NonFiniteError
 from minigrad.ops import plain
+from minigrad.ops.operand import Unsaved
 
 TensorFunction: TypeAlias = Callable[..., Tensor]
 
@@ -30,6 +30,7 @@ class Point:
     inputs: Sequence[Array]
     upstream: Array
     seed: int
+    rtol: float = 0.0
 
     def value(self) -> Array:
         with grad_mode(False):
@@ -40,9 +41,10 @@ class Point:
         with grad_mode(True):
             return self.function(*leaves), leaves
 
-    def autograd(self) -> list[Array | None]:
+    def autograd(self, before_backward: Callable[[], None] = lambda: None) -> list[Array | None]:
         """The gradient for each input, or None where none arrives."""
         out, leaves = self.recorded()
+        before_backward()
         if not out.requires_grad:
             return [None] * len(leaves)
         try:
@@ -51,8 +53,8 @@ class Point:
             return [np.full(x.shape, np.nan) for x in self.inputs]
         return [None if g is None else g.numpy() for g in found]
 
-    def dense_autograd(self) -> list[Array]:
-        return [np.zeros(x.shape) if g is None else g for g, x in zip(self.autograd(), self.inputs)]
+    def dense_autograd(self, before_backward: Callable[[], None] = lambda: None) -> list[Array]:
+        return [np.zeros(x.shape) if g is None else g for g, x in zip(self.autograd(before_backward), self.inputs)]
 
     def nodes(self) -> list[Node]:
         """The recorded ops, ending with the output's."""
@@ -71,7 +73,7 @@ class Point:
             return np.concatenate(parts, axis=None)  # type: ignore[return-value]
 
         upstream = self.random().standard_normal(sum(x.size for x in self.inputs))
-        return Point(gradient, [*self.inputs, self.upstream], upstream, self.seed + 1)
+        return Point(gradient, [*self.inputs, self.upstream], upstream, self.seed + 1, self.rtol)
 
     def random(self) -> np.random.Generator:
         return np.random.default_rng([self.seed, 1])

@@ -1,4 +1,4 @@
-"""Explaining a mismatch."""
+"""Explaining a failure, and naming a cause only where the evidence shows one."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from minigrad.arrays import Array
-from minigrad.testing.compare import Mismatch, numeric_gradient
+from minigrad.testing.compare import Comparison, Mismatch, defined, numeric_gradient
+from minigrad.testing.subject import name_of
+from minigrad.testing.verdict import Failure
 
 
 def source(value: Any) -> str:
@@ -17,18 +19,58 @@ def source(value: Any) -> str:
     return f"np.array({value.tolist()})" if value.size else f"np.zeros({value.shape}, '{value.dtype}')"
 
 
-def describe(mismatch: Mismatch, name: str, others: Sequence[Mismatch]) -> list[str]:
-    """`others` are the mismatches met before shrinking, where patterns are easier to see."""
+def size(failure: Failure) -> tuple[int, int]:
+    """The smallest failure makes the clearest report."""
+    arrays = failure.mismatch.point.inputs if failure.mismatch else list(failure.case.inputs.values())
+    return sum(x.size for x in arrays), sum(len(source(x)) for x in arrays)
+
+
+def of(failure: Failure, others: Sequence[Failure], order: int, rtol: float) -> str:
+    """`others` are the failures met before shrinking, where patterns are easier to see."""
+    case, details, inputs = failure.case, failure.details, list(failure.case.inputs.values())
+    subject, variation = case.subject, case.variation
+    if mismatch := failure.mismatch:
+        inputs = list(mismatch.point.inputs[: len(inputs)])
+        alike = [each.mismatch for each in others if each.mismatch and each.headline == failure.headline]
+        cause = failure.cause or _likely_cause(mismatch, [each for each in alike if each.position == mismatch.position])
+        details = _described(mismatch, [*case.inputs, *["upstream"] * order][mismatch.position])
+        details += [f"likely cause: {cause}"] if cause else []
+
+    code = [source(value) for value in case.arguments.replaced(inputs)]
+    given = [f"input:    {name} = {_shortened(text)}" for name, text in zip(case.arguments.names, code)]
+    given += [f"setting:  {name} = {value!r}" for name, value in case.settings.items()]
+    if subject.module is not None:
+        given += [
+            f"mode:     {'train' if variation.training else 'eval'}"
+            + ", buffers and parameters moved" * variation.moves_state
+        ]
+    code = [f"st.just({text})" if text.startswith("(") else text for text in code]
+    options = {"settings": case.settings, "order": order > 1 and order, "rtol": rtol}
+    code += [f"{name}={value!r}" for name, value in options.items() if value] + [f"seed={case.seed}"]
+    code += [f"oracle={name_of(subject.oracle, 'oracle')}"] if subject.oracle else []
+    call = "check_module(module" if subject.module is not None else f"check_gradients({subject.name}"
+    lines = [
+        f"{subject.name}: the {failure.headline}.",
+        *given,
+        *details,
+        f"to reproduce:\n    {call}, {', '.join(code)})",
+    ]
+    return "\n  ".join(lines)
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) < 200 else f"{text[:150]} ..."
+
+
+def _described(mismatch: Mismatch, name: str) -> list[str]:
     at = f"[{', '.join(map(str, mismatch.element))}]" if mismatch.element else ""
     value = mismatch.point.inputs[mismatch.position][mismatch.element]
-    lines = [
+    return [
         f"argument: {name}, element {name}{at} = {value:.6g}",
         f"upstream: {np.array2string(mismatch.point.upstream, precision=4, threshold=12, separator=', ')}",
         f"expected: {mismatch.expected:.8g}",
         f"found:    {mismatch.found:.8g}",
     ]
-    cause = _likely_cause(mismatch, [other for other in others if other.position == mismatch.position])
-    return [*lines, f"likely cause: {cause}"] if cause else lines
 
 
 def _close(a: Array, b: Array) -> bool:
@@ -56,17 +98,38 @@ def _likely_cause(mismatch: Mismatch, others: Sequence[Mismatch]) -> str | None:
         if _close(found.mT, expected) or (flipped is not None and _close(found_for(flipped), expected)):
             return "transposed: the gradient has rows and columns swapped"
 
-    ratio = mismatch.found / mismatch.expected if mismatch.expected else np.nan
-    sample = [mismatch, *others[:3], *others[-3:]]
-    if all(abs(each.found - ratio * each.expected) <= 2e-5 * abs(each.found) for each in sample):
-        everywhere = all(
-            _close(each.point.dense_autograd()[position], ratio * numeric_gradient(each.point, position))
-            for each in sample
-        )
-        where = "" if everywhere else ", for some inputs only"
-        if ratio == 0:
-            return f"the gradient is 0{where}: a missing term, or a path cut by detach()"
-        if abs(ratio + 1) < 1e-4:
-            return f"sign flipped{where}"
-        return f"constant factor: found is {ratio:.6g} times expected{where}"
-    return None
+    return None if mismatch.is_from_oracle else _ratio_cause(mismatch, others)
+
+
+def _ratio_cause(mismatch: Mismatch, others: Sequence[Mismatch]) -> str | None:
+    """Any two numbers have a ratio. It is a cause only if it comes back at other points, wherever the rule is wrong."""
+    if not mismatch.expected:
+        return None
+    ratio, position = mismatch.found / mismatch.expected, mismatch.position
+    starts = [each.point for each in (mismatch, *others[:3], *others[-3:])]
+    scattered = [
+        replace(p, inputs=[x + np.sin(i + np.arange(x.size)).reshape(x.shape) / 3 for x in p.inputs])
+        for p in starts[:2]
+        for i in (1, 2, 4)
+    ]
+    wrong, is_sometimes_right = 0, False
+    for point in starts + scattered:
+        if not defined(point) or Comparison(point).is_kink:
+            continue
+        found, expected = point.dense_autograd()[position], numeric_gradient(point, position)
+        telling = np.isfinite(found) & (np.maximum(abs(expected), abs(found)) > 1e4 * point.noise / 1e-6)
+        found, expected = found[telling], expected[telling]
+        is_right = np.isclose(found, expected, 1e-4, 0)
+        if not np.allclose(found[~is_right], ratio * expected[~is_right], 1e-4, 0):
+            return None
+        wrong, is_sometimes_right = wrong + bool((~is_right).any()), is_sometimes_right or bool(is_right.any())
+    if wrong < 3:
+        return None
+    where = ", for some inputs only" if is_sometimes_right else ""
+    if ratio == 0:
+        return f"the gradient is 0{where}: a missing term, or a path cut by detach()"
+    return (
+        f"sign flipped{where}"
+        if abs(ratio + 1) < 1e-4
+        else f"constant factor: found is {ratio:.6g} times expected{where}"
+    )

@@ -1,76 +1,107 @@
-"""Running the comparison on many generated cases, and shrinking one that fails."""
+"""Judging many generated cases, shrinking one that fails, and seeing that every mode and batch size was confirmed."""
 
 import contextlib
+import contextvars
+import itertools
 import warnings
-from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import hypothesis
 import numpy as np
 from hypothesis import strategies as st
 
-from minigrad.arrays import Array
-from minigrad.autograd.tensor import wrap
-from minigrad.errors import GraphError, KinkError, RuleShapeError, UnsupportedError
+from minigrad import settings
+from minigrad.arrays import Settings
+from minigrad.randomness import drawing_from
 from minigrad.testing import report
-from minigrad.testing.compare import Comparison, Mismatch, compare_with_oracle, promotions
-from minigrad.testing.point import Point, TensorFunction
+from minigrad.testing.subject import Case, Subject
+from minigrad.testing.verdict import ORDINALS, Failure, Judge, Verdict
 
+BATCH_SIZES = {"2": [2], "3": [3], "1": [1], "dozens": [13, 37, 70]}
 _SHRINKING_CALLS = 80
-_ORDINALS = {1: "gradient", 2: "second derivative", 3: "third derivative"}
+_FIXED_CASES = 12  # With nothing to generate, this many variations.
+_TRIES_FOR_A_GROUP = 30
 
 
-@dataclass
-class Case:
-    """One generated call, as a function of just the arrays to differentiate."""
+class Group(NamedTuple):
+    """Cases of a module that must confirm something between them."""
 
-    function: TensorFunction
-    inputs: dict[str, Array]
-    seed: int
-    # From the arrays to the report's description of the call, and to code that repeats it.
-    explain: Callable[[Sequence[Array]], tuple[list[str], str]]
-    oracle: Callable[[], list[Array]] | None = None
-    parameters: Sequence[str] = ()  # The inputs that a gradient must reach, at least sometimes.
-    shapes_are_guessed: bool = False
-    also: Callable[[], str | None] | None = None  # One more check, returning a fault or None.
+    training: bool
+    batch: str | None
 
-
-@dataclass
-class Failure:
-    case: Case
-    headline: str
-    details: list[str] = field(default_factory=list)
-    mismatch: Mismatch | None = None
+    def __str__(self) -> str:
+        return f"in {'training' if self.training else 'evaluation'} mode" + (
+            f" with a batch of {self.batch}" if self.batch else ""
+        )
 
 
 class _Enough(BaseException):
-    """Ends Hypothesis's shrinking, which can otherwise go on for minutes."""
+    """Ends Hypothesis's run. Its shrinking can otherwise go on for minutes."""
 
 
 class Search:
-    def __init__(self, subject: str, order: int) -> None:
-        self.subject, self.order = subject, order
-        self.tried = self.shrinking_calls = 0
-        self.confirmed: Counter[tuple[int, str]] = Counter()
-        self.reached: dict[str, bool] = {}
-        self.discards: Counter[str] = Counter()
+    def __init__(
+        self,
+        subject: Subject,
+        given: Settings,
+        order: int,
+        rtol: float,
+        batch_sizes: Mapping[str, list[int]] | None = None,
+        guesses_shapes: bool = False,
+    ) -> None:
+        self.subject, self.given, self.batch_sizes = subject, given, batch_sizes
+        self.judge = Judge(settings.count("order", order), settings.number("rtol", rtol, 0, 1), guesses_shapes)
+        self.verdicts: dict[Group, list[Verdict]] = defaultdict(list)
         self.failures: list[Failure] = []
 
-    def run(self, cases: st.SearchStrategy[Case] | Sequence[Case], examples: int, seed: int) -> None:
+    def run(self, arguments: Callable[[int | None], Any], seed: int, examples: int) -> None:
+        """`arguments(batch_size)` gives a strategy for a list of arguments, or that list itself."""
         __tracebackhide__ = True
-        with np.errstate(all="ignore"), warnings.catch_warnings():
+        seed, examples = settings.count("seed", seed, low=0), settings.count("examples", examples)
+        with np.errstate(all="ignore"), warnings.catch_warnings(), drawing_from(np.random.default_rng(seed)):
             warnings.simplefilter("ignore")
-            if isinstance(cases, st.SearchStrategy):
-                self._generate(cases, examples, seed)
+            if not any(isinstance(x, st.SearchStrategy) for x in (arguments(1), *self.given.values())):
+                seeds = range(seed, seed + min(examples, _FIXED_CASES))
+                all(self._passes(self._case(arguments(None), each, self.given), None) for each in seeds)
             else:
-                all(map(self._passes, cases))
-            message = self._failure_report() if self.failures else self._coverage_report()
+                self._generate(arguments, None, seed, examples)
+                for group in self._groups():
+                    if not self.failures and not self._is_settled(group):
+                        self._generate(arguments, group, seed + 1, _TRIES_FOR_A_GROUP)
+            message = self._failure_report() or self._coverage_report()
         if message:
             raise AssertionError(message)
 
-    def _generate(self, cases: st.SearchStrategy[Case], examples: int, seed: int) -> None:
+    def _groups(self) -> list[Group]:
+        modes = () if self.subject.module is None else (True, False)
+        return [Group(*pair) for pair in itertools.product(modes, self.batch_sizes or [None])]
+
+    def _case(self, values: list[Any], seed: int, given: Settings) -> Case:
+        return Case(self.subject, values, self.subject.variation(seed, len(values), given))
+
+    def _generate(self, arguments: Callable[[int | None], Any], group: Group | None, seed: int, examples: int) -> None:
+        """Cases of any group, or of one group until that is settled."""
+        calls_since_failing = 0
+
+        def drawn(draw: Callable[[Any], Any], value: Any) -> Any:
+            return draw(value) if isinstance(value, st.SearchStrategy) else value
+
+        @st.composite
+        def cases(draw: st.DrawFn) -> tuple[Case, str | None]:
+            variation = draw(st.integers(0, 999))
+            # Hypothesis favours a few of its choices. Seeds that are far apart spread the variations evenly.
+            variation = variation and (variation + sum(map(len, self.verdicts.values())) * (not self.failures)) % 1000
+            while group and self.subject.variation(variation, 0, {}).training != group.training:
+                variation += 1
+            batch = group.batch if group else self.batch_sizes and draw(st.sampled_from(list(self.batch_sizes)))
+            size = draw(st.sampled_from(self.batch_sizes[batch])) if self.batch_sizes and batch else None
+            given = {name: drawn(draw, value) for name, value in self.given.items()}
+            return self._case(drawn(draw, arguments(size)), variation, given), batch or None
+
         @hypothesis.seed(seed)
         @hypothesis.settings(
             hypothesis.settings.get_profile("default"),
@@ -83,122 +114,87 @@ class Search:
             report_multiple_bugs=False,
             verbosity=hypothesis.Verbosity.quiet,
         )
-        @hypothesis.given(st.data())
-        def gradients_are_right(data: st.DataObject) -> None:
-            self.shrinking_calls += bool(self.failures)
-            if self.shrinking_calls > _SHRINKING_CALLS:
+        @hypothesis.given(cases())
+        def gradients_are_right(case_and_batch: tuple[Case, str | None]) -> None:
+            nonlocal calls_since_failing
+            calls_since_failing += bool(self.failures)
+            if calls_since_failing > _SHRINKING_CALLS or (group and not self.failures and self._is_settled(group)):
                 raise _Enough
-            assert self._passes(data.conjecture_data.draw(cases))
+            assert self._passes(*case_and_batch)
 
         try:
             with contextlib.suppress(_Enough, hypothesis.errors.Unsatisfiable):
-                gradients_are_right()
+                _outside_any_test(gradients_are_right)
         except (AssertionError, hypothesis.errors.Flaky):
             if not self.failures:
                 raise
 
-    def _passes(self, case: Case) -> bool:
-        self.tried += 1
-        failure = self._examine(case)
-        self.failures += [failure] if failure else []
-        return failure is None
+    def _passes(self, case: Case, batch: str | None) -> bool:
+        verdict = self.judge(case)
+        self.verdicts[Group(case.variation.training, batch)].append(verdict)
+        self.failures += [verdict.failure] if verdict.failure else []
+        return verdict.failure is None
 
-    def _examine(self, case: Case) -> Failure | None:
-        inputs, names = list(case.inputs.values()), list(case.inputs)
-        self.confirmed.update({(order + 1, name): 0 for name in names for order in range(self.order)})
-        overflows: list[object] = []
-        try:
-            with np.errstate(over="call", call=lambda *event: overflows.append(event)):
-                value = case.function(*map(wrap, inputs)).numpy()
-        except Exception as error:
-            if isinstance(error, GraphError | UnsupportedError) or "read-only" in str(error):
-                return _raised(case, "forward pass", error)
-            self.discards[f"it raised {type(error).__name__}: {error}"] += 1
+    def _is_settled(self, group: Group) -> bool:
+        """Whether a case has confirmed something, or the module refuses so small a batch and takes a larger one."""
+        verdicts, sizes = self.verdicts[group], self.batch_sizes or {}
+        if any(verdict.confirmed for verdict in verdicts):
+            return True
+        is_refused = bool(verdicts) and group.batch not in (None, "dozens") and all(v.is_refusal for v in verdicts)
+        smaller = [Group(group.training, batch) for batch in sizes if group.batch and sizes[batch] < sizes[group.batch]]
+        return is_refused and not any(verdict.confirmed for other in smaller for verdict in self.verdicts[other])
+
+    def _all_verdicts(self) -> list[Verdict]:
+        return [verdict for verdicts in self.verdicts.values() for verdict in verdicts]
+
+    def _failure_report(self) -> str | None:
+        verdicts = self._all_verdicts()
+        # If a function overflows in float64 too, as 1 / (1 + exp(-x)) does, float32 is not to blame.
+        has_a_limit = any(verdict.overflows for verdict in verdicts)
+        failures = self.failures or [
+            v.in_float32 for v in verdicts if v.in_float32 and not (has_a_limit and v.is_excusable)
+        ]
+        if not failures:
             return None
-        if overflows or not np.isfinite(value).all() or not value.size:
-            self.discards["its output overflowed, or was NaN, infinite or empty"] += 1
-            return None
-
-        rng = np.random.default_rng(case.seed)
-        upstream = np.asarray(np.round(rng.uniform(0.5, 2, value.shape), 2) * rng.choice([-1, 1], value.shape))
-        first = point = Point(case.function, inputs, np.asarray(upstream * [1, 1, 100, 0.01][case.seed % 4]), case.seed)
-        if not np.array_equal(point.centre, value):
-            return Failure(case, "result changes from call to call", ["Draw random numbers from mg.generator()."])
-        expected = case.oracle() if case.oracle else None
-        order = 1
-        try:
-            if any(node.out.dtype == np.float32 for node in point.nodes()):
-                self.discards["it computed in float32. Use check_module, or convert with .astype(np.float64)"] += 1
-                return None
-            for name, g in zip(names, point.autograd() if case.parameters else ()):
-                self.reached[name] = self.reached.get(name, False) or g is not None or name not in case.parameters
-            for order in range(1, self.order + 1):
-                point = point.differentiated() if order > 1 else point
-                confirmed, is_smooth = _compared(point, expected if order == 1 else None)
-                self.confirmed.update((order, names[i]) for i in confirmed if i < len(names))
-                if not is_smooth:
-                    break
-            if fault := next(promotions(first), None):
-                cause = "likely cause: a NumPy float64 scalar, an integer array, or a mask times a Python float"
-                return Failure(case, "gradient promotes float32", [fault, cause])
-            if case.also and (fault := case.also()):
-                return Failure(case, fault)
-        except KinkError:
-            return None  # The first derivative has been confirmed, and here there is no second.
-        except Mismatch as mismatch:
-            return Failure(case, f"{_ORDINALS.get(order, f'derivative of order {order}')} is wrong", [], mismatch)
-        except Exception as error:
-            if case.shapes_are_guessed and isinstance(error, RuleShapeError) and error.may_broadcast:
-                return None
-            return _raised(case, _ORDINALS.get(order, "derivative"), error)
-        return None
-
-    def _failure_report(self) -> str:
-        def size(failure: Failure) -> tuple[int, int]:
-            arrays = failure.mismatch.point.inputs if failure.mismatch else list(failure.case.inputs.values())
-            return sum(x.size for x in arrays), sum(len(report.source(x)) for x in arrays)
-
-        failure = min(reversed(self.failures), key=size)
-        case, details, inputs = failure.case, failure.details, list(failure.case.inputs.values())
-        if mismatch := failure.mismatch:
-            inputs = list(mismatch.point.inputs[: len(inputs)])
-            name = [*case.inputs, *["upstream"] * self.order][mismatch.position]
-            alike = [f.mismatch for f in self.failures if f.mismatch and f.headline == failure.headline]
-            details = report.describe(mismatch, name, alike)
-        given, call = case.explain(inputs)
-        lines = [f"{self.subject}: the {failure.headline}.", *given, *details, f"to reproduce:\n    {call}"]
-        return "\n  ".join(lines)
+        failure = min(reversed(failures), key=report.size)
+        for cause, variation in failure.case.variation.plainer() if failure.mismatch else ():
+            verdict = self.judge(Case(self.subject, failure.case.values, variation))
+            if verdict.confirmed and not verdict.failure:
+                failure = replace(failure, cause=cause)
+                break
+        return report.of(failure, failures, self.judge.order, self.judge.rtol)
 
     def _coverage_report(self) -> str | None:
-        if unreached := [name for name, reached in self.reached.items() if not reached]:
+        verdicts, name = self._all_verdicts(), self.subject.name
+        unreached = set.intersection(*[v.unreached for v in verdicts if v.unreached is not None] or [set()])
+        if unreached:
             return (
-                f"{self.subject}: no gradient reaches {', '.join(unreached)}. Use it in forward, "
-                "remove it, or freeze it with requires_grad = False. Call layers through self, not through a closure."
+                f"{name}: no gradient reaches {', '.join(sorted(unreached))}. Use it in forward, "
+                "remove it, or freeze it with requires_grad = False."
             )
-        count, (order, name) = min(((n, key) for key, n in self.confirmed.items()), default=(0, (1, "any argument")))
-        if count >= max(1, self.tried // 25):
+        counts = Counter({key: 0 for verdict in verdicts for key in verdict.wanted})
+        counts.update(key for verdict in verdicts for key in verdict.confirmed)
+        count, (order, argument) = min(((n, key) for key, n in counts.items()), default=(0, (1, "any argument")))
+        unsettled = [group for group in self._groups() if self.verdicts[group] and not self._is_settled(group)]
+        if unsettled and any(verdict.confirmed for verdict in verdicts):
+            return f"{name}: nothing could be checked {unsettled[0]}. {_reason(self.verdicts[unsettled[0]])}."
+        if count >= max(1, sum(not verdict.is_refusal for verdict in verdicts) // 25):
             return None
-        reasons = self.discards.most_common(1)
-        reason = f"Most often {reasons[0][0]}" if reasons else "The others sat on kinks or were lost in rounding"
         return (
-            f"{self.subject}: checked almost nothing. Only {count} of {self.tried} inputs could confirm the "
-            f"{_ORDINALS.get(order, 'derivative')} for {name}. {reason}.\n"
+            f"{name}: checked almost nothing. Only {count} of {len(verdicts)} inputs could confirm the "
+            f"{ORDINALS.get(order, 'derivative')} for {argument}. {_reason(verdicts)}.\n"
             "  Pass shapes, or strategies for float arrays that suit it: see minigrad.testing.strategies."
         )
 
 
-def _compared(point: Point, oracle: list[Array] | None) -> tuple[set[int], bool]:
-    """The inputs whose gradient is confirmed, and whether the point is smooth enough for the next order."""
-    if oracle is not None:
-        return compare_with_oracle(point, oracle), True
-    comparison = Comparison(point).run()
-    return comparison.confirmed, not comparison.at_kink and all(np.isfinite(g).all() for g in comparison.found)
+def _reason(verdicts: list[Verdict]) -> str:
+    reasons = Counter(verdict.discarded for verdict in verdicts if verdict.discarded).most_common(1)
+    return f"Most often {reasons[0][0]}" if reasons else "The inputs sat on kinks or were lost in rounding"
 
 
-def _raised(case: Case, stage: str, error: Any) -> Failure:
-    details = [f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())]
-    if "read-only" in str(error):
-        details.append("likely cause: it changes its inputs in place")
-    elif isinstance(error, RuleShapeError):
-        details.append("likely cause: a transposed gradient, or a missing sum over broadcast axes")
-    return Failure(case, f"{stage} raised an error", details)
+def _outside_any_test(test: Callable[[], None]) -> None:
+    """Hypothesis objects to one of its tests inside another. It keeps track of that for each thread."""
+    if not hypothesis.currently_in_test_context():
+        return test()
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(contextvars.copy_context().run, test).result()

@@ -14,6 +14,10 @@ Shapes: TypeAlias = Shape | st.SearchStrategy[Shape]
 _KINDS = ("whole", "ordinary", "positive", "unit", "zeros", "wide", "small", "large", "huge", "above one", "negative")
 
 
+# A loop over chunks can be wrong only where there is more than one.
+_LONG = st.sampled_from([(13,), (13, 2), (2, 13), (37, 3), (70,), (70, 2), (3, 37)])
+
+
 def shapes(min_dims: int = 0, max_dims: int = 3, max_side: int = 4) -> st.SearchStrategy[Shape]:
     """Small shapes of every rank, square or not, with axes of length 1 among them."""
     sides = st.integers(1, max_side)
@@ -122,5 +126,9 @@ def _any_arguments(draw: st.DrawFn, count: int, broadcast: bool) -> tuple[Any, .
     if layout == "chain":  # As for a matrix product. The sides differ, so these cannot broadcast by accident.
         sides = draw(st.permutations([2, 3, 4]))
         return draw(arrays_like(*[(sides[i % 3], sides[(i + 1) % 3]) for i in range(count)]))
-    each_shape = draw(broadcastable_shapes(count)) if layout == "broadcast" else [draw(shapes())] * count
+    each_shape = (
+        draw(broadcastable_shapes(count))
+        if layout == "broadcast"
+        else [draw(_LONG if draw(st.integers(0, 5)) == 5 else shapes())] * count
+    )
     return draw(arrays_like(*each_shape))

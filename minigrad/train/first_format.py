@@ -1,5 +1,6 @@
 """Runs saved by minigrad 0.1.0. Those files keep no epoch to do again, so they get the checks that they can support."""
 
+import ast
 import math
 from typing import Any
 
@@ -22,6 +23,9 @@ def difference(saved: dict[str, Any], run: Run, options: dict[str, Any], has_cal
     """Why this call is not the one that saved the file, or None. It leaves the file's state loaded."""
     different = [name for name, value in _description(run, options).items() if saved["run"].get(name) != repr(value)]
 
+    if "scheduler" in different and _is_same_schedule(saved, run):
+        different.remove("scheduler")
+
     def settings(values: dict[str, Any]) -> str:
         return repr(values | ({"lr": None} if run.scheduler else {}))
 
@@ -39,12 +43,21 @@ def difference(saved: dict[str, Any], run: Run, options: dict[str, Any], has_cal
             return None
         run.history = History()
         run.measure()
-    changed = [
-        name
-        for name, (value,) in run.history.metrics.items()
-        if not _agree(value, saved["history"]["metrics"][name][-1])
-    ]
+        run.measure()  # A metric that does not even agree with itself is no evidence.
+    steady = {name: first for name, (first, second) in run.history.metrics.items() if _agree(first, second)}
+    changed = [name for name, value in steady.items() if not _agree(value, saved["history"]["metrics"][name][-1])]
     return f"its weights give a different value of the metric {changed[0]!r} here" if changed else None
+
+
+def _is_same_schedule(saved: dict[str, Any], run: Run) -> bool:
+    """`get_lr` is now called for epoch 0 too. What it changes in a schedule, it also changed during the saved run."""
+    try:
+        name, start = ast.literal_eval(saved["run"]["scheduler"])
+    except (ValueError, TypeError, SyntaxError):
+        return False
+    now = run.scheduler.state_dict() if run.scheduler else {}
+    constants = [key for key in start if repr(start[key]) == repr(saved["scheduler"].get(key))]
+    return name == type(run.scheduler).__name__ and all(repr(now.get(key)) == repr(start[key]) for key in constants)
 
 
 def _agree(a: float, b: float) -> bool:

@@ -103,6 +103,7 @@ def _train(run: Run, epochs: int, patience: int | None, callback: Any, display: 
             latest = len(history), run.snapshot()
             display.update(history)
             stopped = callback is not None and _asks_to_stop(callback, run)
+            latest = latest if callback is None else (len(history), run.snapshot())
             finished |= stopped or len(history) == epochs
             if file is not None:
                 file.save(finished, stopped)

@@ -1,20 +1,25 @@
 """A run as plain data for its file: what it is, how it is set, where it stands, and what its last epoch gave."""
 
+import copy
+import enum
 import hashlib
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from minigrad import tree
 from minigrad.arrays import Array
 from minigrad.autograd import Tensor
 from minigrad.nn import Buffer, Module
-from minigrad.nn.module import saved_tensors, settings_of
+from minigrad.nn.module import saved_tensors
 from minigrad.ops import plain
 from minigrad.randomness import generator, has_drawn_since_seeding, last_seed
 from minigrad.train.data import chunks
 from minigrad.train.run import Run, set_modes
 
 Settings: TypeAlias = dict[str, dict[str, str]]  # Text by name, in a group for each object that the call was given.
+
+_NOT_SAVED = "an object"
 
 
 def digest(*arrays: Array) -> str:
@@ -44,8 +49,31 @@ def _named_tensors(run: Run) -> dict[str, Tensor]:
     return dict(first.values())
 
 
-def _attributes(module: Module) -> dict[str, Any]:
-    return settings_of(module) | {name: None for name, value in vars(module).items() if value is None}
+def _attributes(owner: Any) -> dict[str, Any]:
+    """The numbers, text and tuples of those that an object holds, and that come back from a file as they went in."""
+
+    def is_plain(value: Any) -> bool:
+        leaves = tree.leaves(value, is_branch=lambda each: type(each) is tuple)
+        return all(type(leaf) in (int, float, bool, str, type(None)) or isinstance(leaf, np.number) for leaf in leaves)
+
+    return {name: value for name, value in vars(owner).items() if name != "training" and is_plain(value)}
+
+
+def _described(name: str, module: Module) -> dict[str, str]:
+    """Every attribute, with its value if that can be saved."""
+    plain_ones = _attributes(module)
+    shown = {key: value for key, value in vars(module).items() if key != "training"}
+    return {f"{name}.{key}": repr(value) if key in plain_ones else _NOT_SAVED for key, value in shown.items()}
+
+
+def unrestored(now: Settings, saved: Settings) -> list[str]:
+    """After loading: the attributes that the run had set to something that its file does not hold."""
+    return [
+        name
+        for group in ("model", "loss")
+        for name, value in saved[group].items()
+        if value == _NOT_SAVED != now[group].get(name)
+    ]
 
 
 def description(run: Run, options: dict[str, Any]) -> dict[str, str]:
@@ -71,7 +99,7 @@ def settings(run: Run) -> Settings:
     groups: Settings = {name: {} for name in ("model", "loss", "optimizer", "scheduler", "modes", "values", "start")}
     stream = repr(generator().bit_generator.state)
     for name, module in _named_modules(run).items():
-        groups[name.partition(".")[0]] |= {f"{name}.{key}": repr(value) for key, value in _attributes(module).items()}
+        groups[name.partition(".")[0]] |= _described(name, module)
         groups["modes"][f"{name}.training"] = repr(module.training)
     for name, tensor in _named_tensors(run).items():
         groups[name.partition(".")[0]][f"{name}.requires_grad"] = repr(tensor.requires_grad)
@@ -113,9 +141,10 @@ def state(run: Run) -> dict[str, Any]:
         "others": [plain(tensor) for name, tensor in tensors.items() if not name.startswith("model.")],
         "trainable": [tensor.requires_grad for tensor in tensors.values()],
         "attributes": list(map(_attributes, modules)),
+        "optimizer's attributes": _attributes(run.optimizer),
         "modes": [module.training for module in modules],
         "optimizer": run.optimizer.state_dict(),
-        "scheduler": run.scheduler and run.scheduler.state_dict(),
+        "scheduler": run.scheduler and copy.deepcopy(run.scheduler.state_dict()),
         "random": generator().bit_generator.state,
         "first_loss": run.first_loss,
     }
@@ -125,7 +154,10 @@ def load(run: Run, saved: dict[str, Any]) -> None:
     """The reverse of `state`. The first format has no modes, and only the loss's outermost attributes."""
     tensors, modules = _named_tensors(run), list(_named_modules(run).values())
     for module, values in zip(modules, saved["attributes"]):
-        vars(module).update(values)
+        vars(module).update(
+            {name: value for name, value in values.items() if not _is_same(getattr(module, name, ()), value)}
+        )
+    vars(run.optimizer).update(saved.get("optimizer's attributes", {}))
     set_modes(modules, saved.get("modes", []))
     run.model.load_state_dict(saved["model"])
     for tensor, values in zip([t for name, t in tensors.items() if not name.startswith("model.")], saved["others"]):
@@ -135,9 +167,14 @@ def load(run: Run, saved: dict[str, Any]) -> None:
             tensor.requires_grad = trainable
     run.optimizer.load_state_dict(saved["optimizer"] | {"rule": run.optimizer.rule_name})
     if run.scheduler:
-        run.scheduler.load_state_dict(saved["scheduler"])
+        run.scheduler.load_state_dict(copy.deepcopy(saved["scheduler"]))
     generator().bit_generator.state, run.first_loss = saved["random"], saved["first_loss"]
     run.find_state()
+
+
+def _is_same(held: Any, saved: Any) -> bool:
+    """The first format stored a member of an IntEnum or a StrEnum as its bare value."""
+    return isinstance(held, enum.Enum) and held == saved
 
 
 def outcome(run: Run) -> dict[str, float]:

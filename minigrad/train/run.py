@@ -57,10 +57,10 @@ class Run:
     def find_state(self) -> None:
         """Call this again when the objects that have state may have changed."""
         parts = (self.model, self.loss, self.optimizer, self.scheduler)
-        self._stateful = with_parts(part for part in parts if isinstance(part, Stateful))
+        self.stateful = with_parts(part for part in parts if isinstance(part, Stateful))
 
     def snapshot(self) -> Snapshot:
-        return Snapshot(self._stateful)
+        return Snapshot(self.stateful)
 
     def choose_step(self, epochs: int, compile: bool | None, is_mapped: bool) -> None:
         examples = len(self.training[0])

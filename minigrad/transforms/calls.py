@@ -12,7 +12,7 @@ import numpy as np
 from minigrad import tree
 from minigrad.arrays import FLOATS, Function
 from minigrad.autograd import Tensor, as_tensor, diagnose, is_grad_enabled
-from minigrad.autograd.gradients import depends_on_others
+from minigrad.autograd.gradients import depends_on_others, retire
 from minigrad.autograd.graph import ranks
 from minigrad.errors import DTypeError
 from minigrad.ops import plain
@@ -86,6 +86,7 @@ class Call:
 
     def returned(self, results: Any, may_need_graph: bool = True) -> Any:
         """Tensors if the caller gave any or needs the graph, and otherwise arrays of their own."""
+        retire(self.variables)
         if may_need_graph and self.needs_graph(tree.leaves(results, Tensor)):
             return results
         return tree.mapped(self._without_graph, results)

@@ -188,3 +188,16 @@ def test_the_origin_of_a_nan_is_found_through_ops_that_save_no_values():
     w = Tensor(np.ones(100), requires_grad=True)
     with pytest.raises(NonFiniteError, match="non-finite was log"), np.errstate(all="ignore"):
         np.log(-w).reshape(10, 10).T.sum(0).mean().backward()
+    y = w * 1
+    with pytest.raises(NonFiniteError, match="non-finite was log"), np.errstate(all="ignore"):
+        y[0] = np.log(-y[0])
+        y.sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_gradients_that_overflow_as_they_add_up_stop_the_step():
+    w = nn.Parameter(np.zeros(2, np.float32))
+    for _ in range(2):
+        (w * 3e38).sum().backward()
+    with pytest.raises(NonFiniteError, match="added up"):
+        optim.Adam([w]).step()

@@ -1,8 +1,10 @@
 """A write gives NumPy's result, or raises."""
 
+import copy
 import operator
 import random
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -229,3 +231,58 @@ def test_an_index_that_changes_later_does_not_move_a_view():
     end += 1
     z *= 2
     assert head.tolist() == [2]
+
+
+def test_a_view_of_plain_data_joins_the_graph_when_its_base_does():
+    with mg.no_grad():
+        state = Tensor(np.zeros((3, 2)))
+        previous = state[0]
+    p = nn.Parameter(2.0)
+    state[0] = p * np.ones(2)
+    state[1] = previous * p
+    state.sum().backward()
+    assert p.grad.item() == 10
+
+
+@pytest.mark.parametrize("make", [nn.Buffer, partial(nn.Parameter, requires_grad=False)])
+def test_what_is_read_from_a_buffer_or_a_frozen_parameter_stays_as_it_was(make):
+    held = make([1.0, 2])
+    head = held[:1]
+    held.data = [3, 4]
+    assert head.tolist() == [1]
+    with pytest.raises(GraphError, match="Take it again"):
+        head * 2
+    held[:1][0] = 5
+    assert held.tolist() == [5, 4]
+
+
+@pytest.mark.parametrize("cut", [lambda t: t[0], lambda t: t.detach()[0], lambda t: np.broadcast_to(t[0, :1], 2)])
+def test_a_view_that_becomes_a_leaf_has_values_of_its_own(cut):
+    data = nn.Buffer(np.ones((3, 2)))
+    x = cut(data)
+    x.requires_grad = True
+    (x * x).sum().backward()
+    optim.SGD([x], lr=0.25).step()
+    assert x.tolist() == [0.5, 0.5] and (data.numpy() == 1).all()
+
+
+def test_a_0d_parameter_is_still_an_array_after_a_step():
+    w = nn.Parameter(1.0)
+    w.backward()
+    optim.SGD([w], lr=0.5).step()
+    w.data.reshape(-1)[0] = 5
+    w.grad.ravel()[0] = 0
+    assert (w.item(), w.grad.item()) == (5, 0)
+
+
+def test_astype_without_a_copy_is_the_same_tensor():
+    t = Tensor([1.0])
+    assert t.astype(float, copy=False) is t and t.astype(float) is not t
+
+
+def test_a_copied_model_has_a_view_of_its_own_parameter():
+    model = nn.Linear(2, 1)
+    model.tied = model.weight.T
+    twin = copy.deepcopy(model)
+    twin.tied.sum().backward()
+    assert model.weight.grad is None and twin.weight.grad.tolist() == [[1, 1]]

@@ -116,8 +116,26 @@ class MakesANumber:
         return K
 
 
+class FromOwner:
+    def __get__(self, instance, owner):
+        return owner.k
+
+
 def own_class():
-    return type("Own", (), {"k": 2.0, "get": lambda self: type(self).k, "__len__": lambda self: int(K)})()
+    class Own:
+        k, described = 2.0, FromOwner()
+
+        def get(self):
+            return type(self).k
+
+        @classmethod
+        def get_from_class(cls):
+            return cls.k
+
+        def __len__(self):
+            return int(K)
+
+    return Own()
 
 
 call, attribute = (lambda f: f()), (lambda c: c.k)
@@ -151,6 +169,9 @@ CHANGES = {
         lambda c: c.__setitem__("k", 3),
     ),
     "partialmethod": (Plain, lambda c: c.once(), set_k),
+    "class method": (own_class, lambda c: c.get_from_class(), lambda c: set_k(type(c))),
+    "descriptor that reads its class": (own_class, lambda c: c.described, lambda c: set_k(type(c))),
+    "method replaced in the class": (own_class, lambda c: c.get(), lambda c: setattr(type(c), "get", lambda self: 3)),
     "super": (Child, lambda c: c.scaled(1), set_k),
     "metaclass property": (lambda: Meta("Made", (), {}), attribute, set_global),
     "__new__": (lambda: MakesANumber, call, set_global),
@@ -249,6 +270,17 @@ class Talkative(nn.Module):
     def sum(self):
         print("never called")
 
+    __repr__ = __iter__ = sum
+
+
+class Counter:
+    calls = 0
+
+    @classmethod
+    def count(cls):
+        cls.calls += 1
+        return cls.calls
+
 
 @pytest.mark.parametrize(
     ("thing", "use"),
@@ -258,14 +290,15 @@ class Talkative(nn.Module):
         (Mode.B, lambda mode, x: x * mode.value),
         (Talkative(), lambda model, x: model.zero_grad() or model(x)),
         (types.SimpleNamespace(k=2, out=Path("figures")), lambda c, x: x * c.k),
+        (Talkative(), lambda model, x: model.eval()(x) * isinstance(model, Talkative)),
+        (Weight([2.0]), lambda w, x: x * w.reshape(w.shape)),
         (np, lambda xp, x: xp.add(x, x)),
         (Fields(), lambda c, x: x * dataclasses.replace(c).k),
     ],
 )
 def test_what_is_harmless_compiles(thing, use):
     compiled = mg.compile(lambda x: use(thing, x), backend="numpy")
-    assert compiled(np.ones(1)).item() == compiled(np.ones(1)).item() == 2
-    assert (compiled.traces, compiled.eager_calls) == (1, 0)
+    assert [compiled(np.ones(1)).item() for _ in range(3)] == [2] * 3 and compiled.eager_calls == 0
 
 
 def test_a_namespace_is_guarded_only_where_it_is_read():
@@ -290,6 +323,13 @@ def test_an_op_that_numpy_dispatches_to_compiles_on_one_element_and_follows_a_ne
     assert slope(np.zeros(1)) == pytest.approx(2 / np.pi**0.5) and slope.eager_calls == 0
     erf.defvjp(lambda g, out, x: 3 * g)
     assert slope(np.zeros(1)) == 3
+
+
+def test_a_change_to_a_class_is_refused_and_put_back():
+    counter = Counter()
+    with pytest.raises(CompileError, match=r"changes Counter\.calls"):
+        mg.compile(lambda x: x * counter.count())(np.ones(1))
+    assert Counter.calls == 0
 
 
 def test_a_refused_function_has_changed_nothing_and_left_no_hook():

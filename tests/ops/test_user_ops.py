@@ -77,3 +77,10 @@ class TestUserOps:
         with pytest.raises(AttributeError):
             (broken(a) + b).backward()
         assert a.grad is None and b.grad is None
+
+
+@pytest.mark.parametrize("size", [16, 17])
+def test_an_op_that_saves_no_values_still_sees_their_shapes(size):
+    total = mg.op(saves=False)(lambda x: x.sum())
+    total.defvjp(lambda g, out, x: g * np.ones(x.shape))
+    assert gradient(lambda x: total(2 * x), np.ones(size)) == [2] * size

@@ -109,6 +109,7 @@ BUGS = {
         "is wrong",
     ),
     "upstream clipped": (sine(lambda g, out, x: np.clip(g, -5, 5) * np.cos(x)), {}, "is wrong"),
+    "naive softplus": (lambda x: np.log(1 + np.exp(x)), {}, "result is NaN or infinite in float32"),
     "against a formula": (lambda x: np.tanh(x), {"oracle": lambda x: 1 - np.tanh(x)}, "is wrong"),
 }
 
@@ -135,7 +136,7 @@ AWKWARD = {
     "nearly flat": lambda x: 1e-9 * np.sin(x),
     "on a large offset": lambda x: 1e6 + np.sin(x),
     "naive sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-    "naive softplus": lambda x: np.log(1 + np.exp(x)),
+    "softplus": lambda x: np.logaddexp(0, x),
     "cancellation": lambda x: np.mean(x * x) - np.mean(x) ** 2,
     "one minus cosine": lambda x: 1 - np.cos(x),
     "constant in disguise": lambda x: F.softmax(x.reshape(-1)).sum(),

@@ -1,6 +1,7 @@
 """The same call resumes from its file, and any other is refused."""
 
 import contextlib
+import enum
 import re
 import shutil
 import signal
@@ -218,9 +219,11 @@ def test_a_run_that_its_callback_ended_is_not_returned_for_another_callback(tmp_
         options = {"optimizer": optim.SGD(model.parameters()), "epochs": 9, "checkpoint": tmp_path / "run"}
         return len(mg.fit(model, X, Y, loss=nn.MSELoss(), callback=callback, **options))
 
-    assert run(lambda history: len(history) == 3) == run(lambda history: len(history) == 3) == 3
-    with pytest.raises(CheckpointError, match="callback"):
-        run(lambda history: len(history) == 6)
+    stop_at = lambda epoch: lambda history: len(history) == epoch
+    assert run(stop_at(3)) == run(stop_at(3)) == 3
+    for edited in (stop_at(6), None):
+        with pytest.raises(CheckpointError, match="callback"):
+            run(edited)
 
 
 def test_two_runs_on_one_path_do_not_overwrite_each_other(tmp_path):
@@ -236,3 +239,59 @@ def test_a_run_in_format_1_that_is_stopped_again_resumes_again(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         run_of_format_1(tmp_path / "run", stop_at=7)
     assert_allclose(run_of_format_1(tmp_path / "run", stop_at=1).loss, run_of_format_1(None).loss, rtol=1e-9)
+
+
+class Kind(enum.IntEnum):
+    PLAIN = 1
+
+
+class Optional(nn.Linear):
+    def __init__(self, mask=None):
+        super().__init__(3, 1)
+        self.mask, self.kind, self.rng, self.log = mask, Kind.PLAIN, np.random.default_rng(1), []
+
+    def forward(self, x):
+        self.log.append(self.kind.name)
+        noise = 1e-3 * float(self.rng.random() + np.random.rand()) * self.training
+        return super().forward(x if self.mask is None else x * self.mask) + noise
+
+
+def fit_optional(model, path, callback=None):
+    mg.manual_seed(0)
+    options = {"optimizer": optim.SGD(model.parameters(), 0.1), "epochs": 6, "checkpoint": path, "callback": callback}
+    with contextlib.suppress(KeyboardInterrupt):
+        return mg.fit(model, X, Y, loss=nn.MSELoss(), **options).loss
+
+
+def test_an_attribute_that_the_file_cannot_hold_is_never_overwritten_or_lost(tmp_path):
+    fit_optional(Optional(), tmp_path / "edited")
+    edited = Optional(np.ones(3))
+    with pytest.raises(CheckpointError, match="model.mask"):
+        fit_optional(edited, tmp_path / "edited")
+    assert edited.mask is not None and edited.log == []
+
+    def masked_at_the_end(model):
+        return fit_optional(model, tmp_path / "set", lambda history: len(history) == 6 and setattr(model, "mask", X[0]))
+
+    masked_at_the_end(Optional())
+    with pytest.raises(CheckpointError, match="model.mask.*nn.Buffer"):
+        masked_at_the_end(Optional())
+
+
+def test_doing_epochs_again_draws_nothing_from_a_models_own_generators(tmp_path):
+    def start():
+        mg.manual_seed(0), np.random.seed(0)
+        return Optional()
+
+    def stop(history):
+        if len(history) == 3:
+            model.log = Interrupting(model.log)
+
+    class Interrupting(list):
+        def append(self, item):
+            raise KeyboardInterrupt
+
+    unbroken, model = fit_optional(start(), None), start()
+    fit_optional(model, tmp_path / "run", stop)
+    model.log = []
+    assert fit_optional(model, tmp_path / "run", stop) == unbroken and len(model.log) == 3

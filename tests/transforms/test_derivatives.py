@@ -114,3 +114,13 @@ def test_a_list_of_arrays_stays_a_list_and_a_list_of_numbers_is_one_array():
     value, gradient = mg.value_and_grad(f)([np.ones(2)] * 2)
     assert value == 6 and type(gradient) is list and np.array(gradient).tolist() == [[2, 2], [2, 2]]
     assert mg.grad(lambda x: (x + x).sum())([[1, 2], (3, 4)]).tolist() == [[2, 2], [2, 2]]
+
+
+def test_a_work_tensor_that_is_reused_does_not_turn_later_results_into_tensors():
+    work = Tensor(np.zeros(2))
+
+    def f(x):
+        work[:] = x - 3
+        return (work**2).sum()
+
+    assert_allclose(scipy.optimize.minimize(mg.value_and_grad(f), np.ones(2), jac=True).x, 3)

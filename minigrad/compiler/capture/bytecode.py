@@ -12,11 +12,10 @@ _NOT_A_USE = ("LOAD_CLOSURE", "MAKE_CELL", "IMPORT_FROM")
 _NO_EFFECT = ("EXTENDED_ARG", "PRECALL", "PUSH_NULL", "NOP")
 # Ways to reach values that no guard would see.
 _BACK_DOORS = {"__getattribute__", "__globals__", "__closure__", "__builtins__", "__subclasses__", "__code__"}
-_COMPARING_OR_PRINTING = ("__repr__", "__str__", "__eq__", "__ne__", "__hash__")
 
 
 class Reference(NamedTuple):
-    """The kinds are "global", "closure", "import", "super" (for `super().name`), "own class" and "hidden"."""
+    """The kinds are "global", "closure", "import" and "hidden"."""
 
     kind: str
     name: str
@@ -43,10 +42,8 @@ def _references(code: types.CodeType) -> Iterator[Reference]:
             yield Reference("import", name)
         elif instruction.opcode in dis.hasfree:
             yield Reference("closure", name, attributes)
-        elif name == "super":
-            yield _after_super(rest)
-        elif name == "type":
-            yield from _after_type(rest, code)
+        elif name == "type" and _may_see_a_tracer(rest):
+            yield Reference("hidden", "type(x), unlike isinstance(x, ...),")
         else:  # Any other instruction that takes a name might look among the globals.
             yield Reference("global", name, attributes)
     for constant in code.co_consts:
@@ -54,17 +51,8 @@ def _references(code: types.CodeType) -> Iterator[Reference]:
             yield from _references(constant)
 
 
-def _after_super(rest: Sequence[dis.Instruction]) -> Reference:
-    lookup = next(each for each in rest if each.opname in _ATTRIBUTE or not each.opname.startswith(("LOAD", "CALL")))
-    return Reference("super", lookup.argval) if lookup.opname in _ATTRIBUTE else Reference("hidden", "super()")
-
-
-def _after_type(rest: Sequence[dis.Instruction], code: types.CodeType) -> Iterator[Reference]:
-    """`isinstance` sees a tracer as the array that it stands for, but nothing can make `type` do so."""
-    end = next((each for each in rest if each.opname.startswith(("RAISE", "RETURN", "STORE", "POP", "JUMP"))), None)
-    if code.co_name in _COMPARING_OR_PRINTING or (end is not None and end.opname.startswith("RAISE")):
-        return  # A call that raises is run again eagerly, so its message is right.
-    if rest[0].argval != "self" or not rest[1].opname.startswith("CALL"):
-        yield Reference("hidden", "type(x), unlike isinstance(x, ...),")
-    elif rest[2].argval not in ("__name__", "__qualname__"):
-        yield Reference("own class", "self")
+def _may_see_a_tracer(rest: Sequence[dis.Instruction]) -> bool:
+    """For the code that follows `type`. `isinstance` sees a tracer as the array it stands for, but `type` cannot."""
+    end = next((each for each in rest if each.opname.startswith(("RAISE", "RETURN", "POP", "JUMP", "FOR_"))), None)
+    is_in_an_error = end is not None and end.opname.startswith("RAISE")  # A call that raises is run again eagerly.
+    return not is_in_an_error and not (rest[0].argval == "self" and rest[1].opname.startswith("CALL"))

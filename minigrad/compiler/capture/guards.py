@@ -1,7 +1,7 @@
 """Conditions under which a function would read the same values again.
 
-Globals and closure variables are found in its code. Attributes of objects are seen as the function looks them up.
-Anything else that it can reach, such as a list or a class, is guarded whole, or refused.
+Globals and closure variables are found in its code. Attributes of objects and classes are seen as the function looks
+them up. Anything else that it can reach, such as a list, is guarded whole, or refused.
 """
 
 from __future__ import annotations
@@ -50,11 +50,7 @@ class Guards:
     def visit_instance(self, instance: Any, path: str) -> None:
         raise NotImplementedError
 
-    def visit_class(self, kind: type, path: str, attribute: str | None = None) -> None:
-        raise NotImplementedError
-
-    def on_class_use(self, name: str | None) -> None:
-        """Some code looks up `super().name` or, for None, takes `type(self)`."""
+    def visit_class(self, kind: type, path: str) -> None:
         raise NotImplementedError
 
     def require(self, condition: str, path: str, undo: Callable[[], object] | None = None) -> None:
@@ -97,13 +93,11 @@ class Guards:
         return len(self._visited) > count
 
     def follow(self, value: Any, attributes: Sequence[str], path: str) -> None:
-        """Code that says `config.scale` or `np.linalg.solve` reaches only that much of a module, namespace or class."""
+        """Code that says `config.scale` or `np.linalg.solve` reaches only that much of a module or a namespace."""
         if not attributes or attributes[0].startswith("__"):
             return self.visit(value, path)
         key, rest, longer = attributes[0], attributes[1:], f"{path}.{attributes[0]}"
-        if isinstance(value, type):
-            self.visit_class(value, path, key)
-        elif isinstance(value, types.ModuleType) and is_pure(value.__name__):
+        if isinstance(value, types.ModuleType) and is_pure(value.__name__):
             self.follow(getattr(value, key, None), rest, longer)
         elif isinstance(value, types.ModuleType) or type(value) is types.SimpleNamespace:
             held = vars(value)
@@ -117,7 +111,7 @@ class Guards:
 
     def visit(self, value: Any, path: str) -> None:
         kind = type(value)
-        if allowed.is_immutable(value) or (kind is Op and value.built_in) or not self.is_new(value):
+        if allowed.is_immutable(value) or (isinstance(value, Op) and value.built_in) or not self.is_new(value):
             return
         if kind in (np.ndarray, np.void) and not value.dtype.hasobject:
             self._array(value, path)
@@ -143,7 +137,7 @@ class Guards:
             self.visit_instance(value, path)
         elif inspect.isroutine(value) or inspect.isgetsetdescriptor(value) or kind in (type(np.sum), np.ufunc):
             self._opaque_function(value, path)
-        elif kind.__module__.startswith("numpy.random"):
+        elif "random" in kind.__module__.split("."):
             raise impure(path, kind.__module__)
         else:
             raise refusal(path, f"is a {kind.__name__}, whose changes cannot be seen", "Pass its data as an argument")
@@ -204,8 +198,6 @@ class Guards:
                 value = cells[key].cell_contents
                 undo = functools.partial(setattr, cells[key], "cell_contents", value)
                 self.bind(f"{self.names.name(cells[key])}.cell_contents", value, key, undo, attributes)
-            elif kind in ("super", "own class"):
-                self.on_class_use(key if kind == "super" else None)
             elif kind == "hidden":
                 raise refusal(f"{key} in {path}", "reads what a program cannot check", "Do that outside the function")
             elif kind == "import" and (not is_pure(key) or key.startswith(("numpy", "minigrad", "builtins"))):
@@ -225,7 +217,7 @@ class Guards:
         if (
             not is_pure(module)
             or type(function) is np.ufunc
-            or getattr(function, "__name__", "") in allowed.IMPURE_NAMES
+            or getattr(function, "__qualname__", "") in allowed.IMPURE_NAMES
         ):
             raise impure(path, module)
 
@@ -236,17 +228,24 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
     property: ("fget", "fset", "fdel"),
+    functools.cached_property: ("func",),
     slice: ("start", "stop", "step"),
 }
 
 
+def is_in_python(kind: type) -> bool:
+    """Whether a class itself is written in Python, so that it has no state or code that a hook would miss."""
+    methods = [value for value in hooks.attributes_of(kind).values() if type(value) in _COMPILED]
+    has_compiled_methods = any(method.__objclass__ is kind for method in methods)
+    return kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE and not has_compiled_methods
+
+
+_COMPILED = (types.MethodDescriptorType, types.WrapperDescriptorType)
+
+
 def _is_watchable(kind: type) -> bool:
-    """Whether a class is written in Python, all the way down."""
-    is_in_python = [base.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE for base in kind.__mro__]
-    return is_in_python[0] and all(
-        in_python or base in allowed.WATCHABLE_BASES or base.__module__ == "typing"
-        for base, in_python in zip(kind.__mro__, is_in_python)
-    )
+    bases = [base for base in kind.__mro__[1:] if base not in allowed.WATCHABLE_BASES and base.__module__ != "typing"]
+    return all(map(is_in_python, [kind, *bases]))
 
 
 def _filled_cells(function: types.FunctionType) -> dict[str, types.CellType]:

@@ -6,12 +6,11 @@ does just what the class would have done, so no real object ever holds a tracer.
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import time
 import types
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from collections.abc import Callable
+from contextvars import ContextVar, copy_context
 from typing import Any, Protocol
 
 ABSENT: Any = object()
@@ -19,6 +18,7 @@ ABSENT: Any = object()
 
 class Listener(Protocol):
     def on_lookup(self, instance: Any, name: str, caller: types.FrameType) -> None: ...
+    def on_class_lookup(self, kind: type, name: str, value: Any) -> None: ...
     def on_get(self, instance: Any, name: str, real: Callable[[Any], Any]) -> Any: ...
     def on_set(self, instance: Any, name: str, value: Any, hook: StateHook) -> None: ...
 
@@ -27,6 +27,7 @@ listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
 _owner: dict[str, object] = {}  # One trace at a time has the hooks. Unlike a lock, this is safe to release twice.
 _replaced: dict[tuple[type, str], Any] = {}
+_hooks: dict[tuple[type, str], Any] = {}
 _modules: list[types.ModuleType] = []
 
 
@@ -35,11 +36,14 @@ def acquire(owner: object) -> None:
         time.sleep(0.001)
 
 
-def release(owner: object) -> None:
-    """Take every hook off again."""
+def release(owner: object) -> list[str]:
+    """Take every hook off again. Returns the class attributes that were assigned meanwhile, and are now put back."""
     if _owner.get("trace") is not owner:
-        return
+        return []
+    assigned = []
     for (kind, name), original in _replaced.items():
+        if not any(vars(kind).get(name, ABSENT) is each for each in (original, _hooks.get((kind, name)))):
+            assigned.append(f"{kind.__name__}.{name}")
         if original is not ABSENT:
             type.__setattr__(kind, name, original)
         elif name in vars(kind):
@@ -47,18 +51,17 @@ def release(owner: object) -> None:
     for module in _modules:
         module.__class__ = types.ModuleType
     _replaced.clear()
+    _hooks.clear()
     _modules.clear()
     del _owner["trace"]
+    return assigned
 
 
-@contextlib.contextmanager
-def unheard() -> Iterator[None]:
-    """Objects behave as they do for other threads."""
-    token = listener.set(None)
-    try:
-        yield
-    finally:
-        listener.reset(token)
+def unheard(function: Callable[..., Any], *args: Any) -> Any:
+    """Call a function while objects behave as they do for other threads."""
+    context = copy_context()  # Python itself switches back from it, so not even Ctrl-C can leave the listener off.
+    context.run(listener.set, None)
+    return context.run(function, *args)
 
 
 def attributes_of(kind: type) -> dict[str, Any]:
@@ -72,7 +75,8 @@ def attribute_of(kind: type, name: str) -> Any:
 
 
 def _install(kind: type, name: str, hook: Any) -> None:
-    _replaced[kind, name] = vars(kind).get(name, ABSENT)
+    _replaced.setdefault((kind, name), vars(kind).get(name, ABSENT))
+    _hooks[kind, name] = hook
     type.__setattr__(kind, name, hook)
 
 
@@ -85,10 +89,42 @@ def _lookup_hook(kind: Any, own: Any) -> Callable[[Any, str], Any]:
     return __getattribute__
 
 
-def watch_class(kind: type) -> None:
+def watch_instances(kind: type) -> None:
     """Report every lookup on an instance, whether by a dot, getattr, a format string, `match` or a library."""
     if (kind, "__getattribute__") not in _replaced:
         _install(kind, "__getattribute__", _lookup_hook(kind, attribute_of(kind, "__getattribute__")))
+
+
+class _AttributeHook:
+    """Stands in a class for a method or a value, however Python comes to it."""
+
+    def __init__(self, kind: type, name: str) -> None:
+        self.kind, self.name, self.value = kind, name, vars(kind)[name]
+
+    def _reported(self) -> Any:
+        if (listening := listener.get()) is not None:
+            listening.on_class_lookup(self.kind, self.name, self.value)
+        return self.value
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        value = self._reported()
+        return type(value).__get__(value, instance, owner) if hasattr(type(value), "__get__") else value
+
+
+class _PropertyHook(_AttributeHook):
+    """The same, for something that also takes assignments."""
+
+    def __set__(self, instance: Any, value: Any) -> None:
+        self._reported().__set__(instance, value)
+
+    def __delete__(self, instance: Any) -> None:
+        self._reported().__delete__(instance)
+
+
+def watch_attribute(kind: type, name: str) -> None:
+    if (kind, name) not in _replaced:
+        is_property = hasattr(type(vars(kind)[name]), "__set__")
+        _install(kind, name, (_PropertyHook if is_property else _AttributeHook)(kind, name))
 
 
 class _WatchedModule(types.ModuleType):
@@ -96,7 +132,7 @@ class _WatchedModule(types.ModuleType):
 
 
 def watch_module(module: types.ModuleType) -> None:
-    watch_class(_WatchedModule if type(module) is types.ModuleType else type(module))
+    watch_instances(_WatchedModule if type(module) is types.ModuleType else type(module))
     if type(module) is types.ModuleType:
         _modules.append(module)
         module.__class__ = _WatchedModule
@@ -140,4 +176,4 @@ def intercept_state(kind: Any) -> None:
     for name in kind.state_attributes:
         current = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), ABSENT)
         if type(current) is not StateHook:
-            _install(kind, name, StateHook(name, current))
+            _install(kind, name, StateHook(name, current.value if isinstance(current, _AttributeHook) else current))

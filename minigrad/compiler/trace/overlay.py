@@ -71,8 +71,7 @@ class Overlay:
         if owner is None:
             return real(instance)
         if name not in owner.values:
-            with hooks.unheard():
-                value = self._first_read(owner, name, real(instance))
+            value = hooks.unheard(lambda: self._first_read(owner, name, real(instance)))
             owner.values[name], owner.as_read[name] = value, tree.mapped(symbolic, value)
         return owner.values[name]
 

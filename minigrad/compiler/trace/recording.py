@@ -114,13 +114,16 @@ class _Session:
         self.changed: list[str] = []
 
     def on_lookup(self, instance: Any, name: str, caller: types.FrameType) -> None:
-        token = hooks.listener.set(None)
+        self._guarding(self.inputs.captured.on_lookup, instance, name, caller)
+
+    def on_class_lookup(self, kind: type, name: str, value: Any) -> None:
+        self._guarding(self.inputs.captured.on_class_lookup, kind, name, value)
+
+    def _guarding(self, add_guards: Function, *args: Any) -> None:
         try:
-            self.inputs.captured.on_lookup(instance, name, caller)
+            hooks.unheard(add_guards, *args)  # The guards' own lookups are not the function's.
         except CompileError as error:
             self.trace.fail(error)
-        finally:
-            hooks.listener.reset(token)
 
     def on_get(self, instance: Any, name: str, real: Callable[[Any], Any]) -> Any:
         try:
@@ -171,7 +174,7 @@ class _Session:
             f"len({names.name(registry.HISTORY)}) == {len(registry.HISTORY)}", "the ops for NumPy functions"
         )
         for each in registry.NUMPY_FUNCTIONS.values():
-            if type(each) is Op and not each.built_in:
+            if isinstance(each, Op) and not each.built_in:
                 captured.visit(each, each.name)
         captured.visit(function, getattr(function, "__name__", type(function).__name__))
 
@@ -192,7 +195,7 @@ class _Session:
 
     def close(self) -> None:
         """Safe to call again, if Ctrl-C cuts it short."""
-        hooks.release(self)
+        self.changed += hooks.release(self)
         self.trace.close()
         self.changed += self.inputs.captured.undo_changes(
             {**self.inputs.names, "args": self.args, "kwargs": self.kwargs}

@@ -1,0 +1,158 @@
+"""The faults that slopes in float64 do not show."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minigrad import tree
+from minigrad.arrays import Array
+from minigrad.autograd import Tensor
+from minigrad.autograd.graph import Node
+from minigrad.errors import CompileError, NonFiniteError
+from minigrad.nn.module import Module
+from minigrad.randomness import drawing_from
+from minigrad.testing.calls import is_float, joined, waves
+from minigrad.testing.point import Point
+from minigrad.testing.subject import Case
+
+# Far from float32's limits, so that a sound formula has no excuse.
+_ORDINARY = 1e15
+
+
+class Fault(NamedTuple):
+    headline: str
+    cause: str = ""
+
+
+def impurity(point: Point) -> Fault | None:
+    """A rule may depend on its arguments and on nothing else."""
+    if all(node.op.built_in for node in point.nodes()):
+        return None
+    alone = point.dense_autograd()
+    if not _are_equal(alone, point.dense_autograd()):
+        cause = "a rule draws random numbers. Draw them outside the op, and pass them in as an input"
+        return Fault("gradient changes from call to call", cause)
+
+    def another_call() -> None:
+        try:
+            point.function(*map(Tensor, point.neighbours(0.3, 1)[0].inputs), with_other_draws=True)
+        except Exception:
+            point.function(*map(Tensor, point.inputs), with_other_draws=True)
+
+    if not _are_equal(alone, point.dense_autograd(before_backward=another_call)):
+        cause = "a forward function keeps a value for its rule. The rule must work it out from its own arguments"
+        return Fault("gradient is wrong if the op is used again before backward", cause)
+    return None
+
+
+def _are_equal(these: list[Array], those: list[Array]) -> bool:
+    return len(these) == len(those) and all(np.allclose(a, b, 1e-9, 1e-12, True) for a, b in zip(these, those))
+
+
+def _in_float32(point: Point) -> Point:
+    return replace(point, inputs=[x.astype(np.float32) for x in point.inputs])
+
+
+def promotion(point: Point) -> Fault | None:
+    try:
+        nodes = _in_float32(point).nodes()
+    except Exception:
+        return None
+    culprit = next((words for node in nodes for words in _promotions(node)), None)
+    cause = f"{culprit}. Look for a NumPy float64 scalar, an integer array, or a mask times a Python float"
+    return None if culprit is None else Fault("gradient promotes float32", cause)
+
+
+def _promotions(node: Node) -> Iterator[str]:
+    """The engine casts gradients back, so this calls the rules itself."""
+    op, arrays = node.op, [x for x in node.inputs if hasattr(x, "dtype")]
+    if node.out.dtype != np.float32:
+        if not op.built_in and all(x.dtype in (np.float32, np.bool_) for x in arrays):
+            yield f"{op.name} returns {node.out.dtype} for float32 inputs"
+        return
+    arguments = (np.ones(node.out.shape, node.out.dtype), node.out, *node.inputs)
+    if op.joint_rule:
+        shares = op.joint_rule(*arguments, **node.settings)
+    else:
+        shares = [parent and rule and rule(*arguments, **node.settings) for parent, rule in zip(node.parents, op.rules)]
+    for position, (share, parent) in enumerate(zip(shares, node.parents)):
+        if parent and getattr(getattr(share, "values", share), "dtype", "") == np.dtype(np.float64):
+            yield f"the rule for input {position} of {op.name} returns float64 for float32 inputs"
+
+
+def float32_breakdown(point: Point) -> tuple[Fault | None, bool]:
+    """NaN or inf in float32 where float64 gives ordinary numbers, and whether a harmless overflow came before it."""
+    single, overflows = _in_float32(point), []
+    try:
+        with np.errstate(over="call", call=lambda *event: overflows.append(event)):
+            value = single.centre
+        part = "result" if not np.isfinite(value).all() else "gradient"
+        if part == "gradient" and all(np.isfinite(g).all() for g in single.dense_autograd()):
+            return None, False
+        double = replace(point, inputs=[x.astype(float) for x in single.inputs])
+        results = [double.centre] if part == "result" else [double.centre, *double.dense_autograd()]
+    except Exception:
+        return None, False
+    if not all((abs(x) < _ORDINARY).all() for x in results):
+        return None, False
+    cause = "an overflow, or a limit that float32 cannot hold: exp overflows from 89 on, and 1 - 1e-8 rounds to 1"
+    return Fault(
+        f"{part} is NaN or infinite in float32, though ordinary in float64", cause
+    ), part == "gradient" and bool(overflows)
+
+
+def whole_fault(case: Case) -> Fault | None:
+    """The faults of a module as it is really used."""
+    module = case.subject.module
+    if module is None:
+        return None
+    for each in module.modules():
+        for key, value in vars(each).items():
+            if type(value) is Tensor and value.requires_grad and value.is_leaf:
+                return Fault(
+                    f"attribute {key} requires a gradient, but is never trained or saved. Make it an nn.Parameter"
+                )
+    case.subject.borrowed.reset(np.float32, case.state)
+    outs = tree.leaves(module(*_arguments(case, np.float32), **case.keywords), Tensor)
+    if case.subject.has_float32_parameters and any(out.dtype == np.float64 for out in outs):
+        return Fault(
+            "forward pass promotes float32 to float64", "a NumPy scalar, such as np.sqrt(n), or a float64 array"
+        )
+    return _compiled_fault(case, module)
+
+
+def _arguments(case: Case, dtype: Any) -> list[Any]:
+    return [Tensor(x, dtype=dtype) if is_float(x) else x for x in case.arguments.values]
+
+
+def _compiled_fault(case: Case, module: Module) -> Fault | None:
+    try:
+        from minigrad.compiler import compile
+    except ImportError:
+        return None
+    keywords = case.keywords
+
+    def step(*inputs: Any) -> Tensor:
+        module.zero_grad()
+        out = joined(module(*inputs, **keywords))
+        if out.requires_grad:
+            out.backward(waves(out.shape))
+        return out
+
+    def results(function: Any) -> list[Array]:
+        case.subject.borrowed.reset(np.float64, case.state)
+        with drawing_from(np.random.default_rng(0)):
+            outs = [function(*_arguments(case, np.float64)).numpy() for _ in range(2)]
+        return [
+            *outs,
+            *module.state_dict().values(),
+            *(p.grad.numpy() for p in module.parameters() if p.grad is not None),
+        ]
+
+    try:
+        agree = _are_equal(results(step), results(compile(step, backend="numpy")))
+    except (CompileError, NonFiniteError):  # A refusal to compile is safe.
+        return None
+    return None if agree else Fault("results under mg.compile differ from the eager ones")

@@ -1,0 +1,103 @@
+"""All that a function could depend on besides its arguments' values. One seed chooses it, so a report can repeat it."""
+
+from __future__ import annotations
+
+import inspect
+import typing
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from minigrad.arrays import Function, Settings
+from minigrad.nn.module import Module, settings_of
+from minigrad.ops.guard import is_ours
+
+Choices: typing.TypeAlias = dict[str, list[Any]]  # For each setting, values to try other than its default.
+
+
+@dataclass(frozen=True)
+class Variation:
+    seed: int
+    settings: Settings  # Those that the user gave.
+    tried_settings: Settings
+    training: bool
+    moves_state: bool  # Weights and running statistics of exactly 0 or 1 can hide a bug.
+    transposes_inputs: bool
+    transposes_upstream: bool
+
+    @classmethod
+    def of(cls, seed: int, given: Settings, choices: Choices) -> Variation:
+        """Seed 0 varies nothing, and any twelve seeds in a row vary everything."""
+        tried = {}
+        for name, values in choices.items() if seed % 4 else ():
+            rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
+            if name not in given and rng.random() < 0.8:
+                tried[name] = values[(seed // 4 + seed) % len(values)]
+        return cls(seed, given, tried, seed % 3 < 2, seed % 2 == 1, seed % 5 in (2, 4), seed % 5 in (3, 4))
+
+    def plainer(self) -> Iterator[tuple[str, Variation]]:
+        """This variation with one thing put back, and what to say if a bug goes away with it."""
+        for name in self.tried_settings:
+            others = {key: value for key, value in self.tried_settings.items() if key != name}
+            yield (
+                f"a rule mishandles the setting {name}, as it is right with the default",
+                replace(self, tried_settings=others),
+            )
+        if self.transposes_inputs or self.transposes_upstream:
+            cause = (
+                "a rule depends on memory order, as it is right in C order. Look for ravel('K') or a write to a reshape"
+            )
+            yield cause, replace(self, transposes_inputs=False, transposes_upstream=False)
+
+
+def keyword_choices(function: Function, positional: int | None) -> Choices:
+    """For keyword-only parameters, and for the others with defaults after the first `positional`."""
+    if isinstance(function, np.ufunc) or str(getattr(function, "__module__", "")).startswith(("numpy", "scipy")):
+        return {}
+    choices = {}
+    for position, (name, parameter) in enumerate(parameters_of(function).items()):
+        is_free = (
+            parameter.kind is parameter.POSITIONAL_OR_KEYWORD and positional is not None and position >= positional
+        )
+        if is_free or parameter.kind is parameter.KEYWORD_ONLY:
+            is_literal = typing.get_origin(parameter.annotation) is typing.Literal
+            choices[name] = (
+                list(typing.get_args(parameter.annotation)) if is_literal else _others(name, parameter.default)
+            )
+    return {name: values for name, values in choices.items() if values}
+
+
+def attribute_choices(module: Module) -> Choices:
+    """A module's float attributes are settings too. Whole numbers and flags may have shaped its parameters."""
+    return {
+        f"{path}.{name}".lstrip("."): _others(name, value)
+        for path, inner in module.named_modules()
+        for name, value in settings_of(inner).items()
+        if type(value) is float and not name.startswith("_") and not is_ours(type(inner))
+    }
+
+
+def parameters_of(function: Function) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(function).parameters
+    except ValueError:  # Some compiled functions do not say.
+        return {}
+
+
+def _others(name: str, default: Any) -> list[Any]:
+    """Values near a default, and on its side of 0 and of 1, as those are the usual limits of what a setting may be."""
+    if type(default) is bool:
+        return [not default]
+    if type(default) is float:
+        return (
+            [0.3, 0.1]
+            if default == 0
+            else [default / 2, min(default * 1.5, (1 + default) / 2) if 0 < default < 1 else default * 1.7]
+        )
+    may_be_an_axis = (default is None or type(default) is int) and ("axis" in name or name.startswith("dim"))
+    if may_be_an_axis or (type(default) is int and default < 0):
+        return [axis for axis in (0, 1, -1) if axis != default]
+    return [default + 1, 2 * default + 1] if type(default) is int else []
