@@ -31,9 +31,6 @@ def impurity(point: Point) -> Fault | None:
     if all(node.op.built_in for node in point.nodes()):
         return None
     alone = point.dense_autograd()
-    if not _are_equal(alone, point.dense_autograd()):
-        cause = "a rule draws random numbers. Draw them outside the op, and pass them in as an input"
-        return Fault("gradient changes from call to call", cause)
 
     def another_call() -> None:
         try:
@@ -41,10 +38,13 @@ def impurity(point: Point) -> Fault | None:
         except Exception:
             point.function(*map(Tensor, point.inputs), with_other_draws=True)
 
-    if not _are_equal(alone, point.dense_autograd(before_backward=another_call)):
+    if _are_equal(alone, point.dense_autograd(before_backward=another_call)):
+        return None
+    if all(_are_equal(alone, point.dense_autograd()) for _ in range(30)):  # A small mask often repeats by chance.
         cause = "a forward function keeps a value for its rule. The rule must work it out from its own arguments"
         return Fault("gradient is wrong if the op is used again before backward", cause)
-    return None
+    cause = "a rule draws random numbers. Draw them outside the op, and pass them in as an input"
+    return Fault("gradient changes from call to call", cause)
 
 
 def _are_equal(these: list[Array], those: list[Array]) -> bool:

@@ -19,6 +19,7 @@ from minigrad.arrays import Settings
 from minigrad.randomness import drawing_from
 from minigrad.testing import report
 from minigrad.testing.subject import Case, Subject
+from minigrad.testing.variation import Variation, is_realistic
 from minigrad.testing.verdict import ORDINALS, Failure, Judge, Verdict
 
 BATCH_SIZES = {"2": [2], "3": [3], "1": [1], "dozens": [13, 37, 70]}
@@ -28,15 +29,14 @@ _TRIES_FOR_A_GROUP = 30
 
 
 class Group(NamedTuple):
-    """Cases of a module that must confirm something between them."""
+    """Realistic cases that must confirm something between them. A plain function has no mode."""
 
-    training: bool
+    training: bool | None
     batch: str | None
 
     def __str__(self) -> str:
-        return f"in {'training' if self.training else 'evaluation'} mode" + (
-            f" with a batch of {self.batch}" if self.batch else ""
-        )
+        modes = {True: "in training mode", False: "in evaluation mode", None: "with the default settings"}
+        return modes[self.training] + (f" with a batch of {self.batch}" if self.batch else "")
 
 
 class _Enough(BaseException):
@@ -55,7 +55,7 @@ class Search:
     ) -> None:
         self.subject, self.given, self.batch_sizes = subject, given, batch_sizes
         self.judge = Judge(settings.count("order", order), settings.number("rtol", rtol, 0, 1), guesses_shapes)
-        self.verdicts: dict[Group, list[Verdict]] = defaultdict(list)
+        self.verdicts: dict[Group | None, list[Verdict]] = defaultdict(list)
         self.failures: list[Failure] = []
 
     def run(self, arguments: Callable[[int | None], Any], seed: int, examples: int) -> None:
@@ -77,8 +77,12 @@ class Search:
             raise AssertionError(message)
 
     def _groups(self) -> list[Group]:
-        modes = () if self.subject.module is None else (True, False)
+        modes = (None,) if self.subject.module is None else (True, False)
         return [Group(*pair) for pair in itertools.product(modes, self.batch_sizes or [None])]
+
+    def _group(self, variation: Variation, batch: str | None) -> Group | None:
+        training = None if self.subject.module is None else variation.training
+        return Group(training, batch) if is_realistic(variation.seed) else None
 
     def _case(self, values: list[Any], seed: int, given: Settings) -> Case:
         return Case(self.subject, values, self.subject.variation(seed, len(values), given))
@@ -95,7 +99,7 @@ class Search:
             variation = draw(st.integers(0, 999))
             # Hypothesis favours a few of its choices. Seeds that are far apart spread the variations evenly.
             variation = variation and (variation + sum(map(len, self.verdicts.values())) * (not self.failures)) % 1000
-            while group and self.subject.variation(variation, 0, {}).training != group.training:
+            while group and self._group(self.subject.variation(variation, 0, {}), group.batch) != group:
                 variation += 1
             batch = group.batch if group else self.batch_sizes and draw(st.sampled_from(list(self.batch_sizes)))
             size = draw(st.sampled_from(self.batch_sizes[batch])) if self.batch_sizes and batch else None
@@ -131,7 +135,7 @@ class Search:
 
     def _passes(self, case: Case, batch: str | None) -> bool:
         verdict = self.judge(case)
-        self.verdicts[Group(case.variation.training, batch)].append(verdict)
+        self.verdicts[self._group(case.variation, batch)].append(verdict)
         self.failures += [verdict.failure] if verdict.failure else []
         return verdict.failure is None
 

@@ -18,7 +18,7 @@ from minigrad.ops.op import Op
 from minigrad.state import Snapshot
 from minigrad.testing.borrowing import Borrowed
 from minigrad.testing.calls import Arguments, is_float, repeatable
-from minigrad.testing.variation import Variation, attribute_choices, keyword_choices, parameters_of
+from minigrad.testing.variation import Variation, attribute_choices, is_realistic, keyword_choices, parameters_of
 
 
 class Subject:
@@ -91,7 +91,7 @@ class Case:
     def _move_buffers(self, module: Module, rng: np.random.Generator) -> None:
         """A buffer filled with one number is at its start. Any other may have a structure that only training keeps."""
         for _, buffer in module.named_buffers():
-            if is_float(buffer) and len(np.unique(buffer.numpy())) == 1:
+            if not is_realistic(self.seed) and is_float(buffer) and len(np.unique(buffer.numpy())) == 1:
                 buffer.data = (buffer.numpy() + (buffer.numpy() == 0) * 0.3) * rng.uniform(0.4, 0.8, buffer.shape)
         set_mode(module, True)
         before, tame = self.subject.borrowed.snapshot(), [Tensor(np.tanh(x)) for x in self.inputs.values()]

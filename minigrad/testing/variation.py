@@ -32,7 +32,7 @@ class Variation:
     def of(cls, seed: int, given: Settings, choices: Choices) -> Variation:
         """Seed 0 varies nothing, and any twelve seeds in a row vary everything."""
         tried = {}
-        for name, values in choices.items() if seed % 4 else ():
+        for name, values in choices.items() if not is_realistic(seed) else ():
             rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
             if name not in given and rng.random() < 0.8:
                 tried[name] = values[(seed // 4 + seed) % len(values)]
@@ -51,6 +51,11 @@ class Variation:
                 "a rule depends on memory order, as it is right in C order. Look for ravel('K') or a write to a reshape"
             )
             yield cause, replace(self, transposes_inputs=False, transposes_upstream=False)
+
+
+def is_realistic(seed: int) -> bool:
+    """Whether this seed keeps the settings as they are, and lets only training move the buffers."""
+    return seed % 4 < 2
 
 
 def keyword_choices(function: Function, positional: int | None) -> Choices:

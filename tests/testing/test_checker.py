@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pytest
+from checking import make, report_of
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,12 +13,6 @@ import minigrad.nn.functional as F
 from minigrad import nn
 from minigrad.ops import plain
 from minigrad.testing import check_gradients, check_module, strategies
-
-
-def make(forward, *rules, **options):
-    made = mg.op(**options)(forward)
-    made.defvjp(*rules)
-    return made
 
 
 def sine(rule):
@@ -152,12 +147,6 @@ AWKWARD = {
         a, b
     ),
 }
-
-
-def report_of(check, *args, **options):
-    with pytest.raises(AssertionError) as caught:
-        check(*args, **options)
-    return str(caught.value)
 
 
 @pytest.mark.parametrize("name", BUGS)

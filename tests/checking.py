@@ -1,0 +1,15 @@
+import pytest
+
+import minigrad as mg
+
+
+def make(forward, *rules, **options):
+    made = mg.op(**options)(forward)
+    made.defvjp(*rules)
+    return made
+
+
+def report_of(check, *args, **options):
+    with pytest.raises(AssertionError) as caught:
+        check(*args, **options)
+    return str(caught.value)
