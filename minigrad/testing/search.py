@@ -89,7 +89,7 @@ class Search:
 
     def _generate(self, arguments: Callable[[int | None], Any], group: Group | None, seed: int, examples: int) -> None:
         """Cases of any group, or of one group until that is settled."""
-        calls_since_failing = 0
+        calls_before_failing = calls_since_failing = 0
 
         def drawn(draw: Callable[[Any], Any], value: Any) -> Any:
             return draw(value) if isinstance(value, st.SearchStrategy) else value
@@ -97,8 +97,8 @@ class Search:
         @st.composite
         def cases(draw: st.DrawFn) -> tuple[Case, str | None]:
             variation = draw(st.integers(0, 999))
-            # Hypothesis favours a few of its choices. Seeds that are far apart spread the variations evenly.
-            variation = variation and (variation + sum(map(len, self.verdicts.values())) * (not self.failures)) % 1000
+            # Hypothesis favours a few of its choices. Adding a count spreads the variations evenly.
+            variation = variation and (variation + calls_before_failing) % 1000
             while group and self._group(self.subject.variation(variation, 0, {}), group.batch) != group:
                 variation += 1
             batch = group.batch if group else self.batch_sizes and draw(st.sampled_from(list(self.batch_sizes)))
@@ -120,11 +120,12 @@ class Search:
         )
         @hypothesis.given(cases())
         def gradients_are_right(case_and_batch: tuple[Case, str | None]) -> None:
-            nonlocal calls_since_failing
+            nonlocal calls_before_failing, calls_since_failing
             calls_since_failing += bool(self.failures)
             if calls_since_failing > _SHRINKING_CALLS or (group and not self.failures and self._is_settled(group)):
                 raise _Enough
             assert self._passes(*case_and_batch)
+            calls_before_failing += not self.failures
 
         try:
             with contextlib.suppress(_Enough, hypothesis.errors.Unsatisfiable):

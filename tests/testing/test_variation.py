@@ -21,6 +21,8 @@ def test_a_rule_that_leaves_out_a_setting_fails_and_the_setting_is_named(seed):
     report = report_of(check_gradients, wrong, seed=seed)
     assert "mishandles the setting beta" in report
     report_of(exec, report.splitlines()[-1].strip(), {"check_gradients": check_gradients, "np": np, "f": wrong})
+    wave = make(lambda x, *, k=1.0: np.sin(k * x), lambda g, out, x, *, k=1.0: g * np.cos(k * x))
+    assert len(report_of(check_gradients, wave, seed=seed)) < 500  # The input is shrunk, with the setting held.
     check_gradients(wrong, settings={"beta": 1.0}, seed=seed, examples=20)
 
 
