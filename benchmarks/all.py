@@ -11,7 +11,7 @@ COMPILED = ("PyTorch", "jax.jit", "torch.compile", "mg.compile, numba")
 training.main()
 training.main(libraries=COMPILED, cores=2)
 training.main(tuple(OTHER_SIZES), ("minigrad", "mg.compile, NumPy", "PyTorch", "jax.jit", "mg.compile, numba"))
-for script in ("operations.py", "layers.py", "fitting.py", "features.py", "growth.py"):
+for script in ("operations.py", "layers.py", "fitting.py", "features.py", "transforms.py", "growth.py"):
     process = start_process(Path(__file__).with_name(script))
     print(process.communicate()[0], end="", flush=True)
     if process.returncode:

@@ -8,7 +8,7 @@ from minigrad.autograd import Tensor, no_grad
 from minigrad.ops.op import op
 from minigrad.ops.reduce import logsumexp
 from minigrad.randomness import generator, manual_seed
-from minigrad.transforms import grad, hessian, jacobian, value_and_grad
+from minigrad.transforms import flatten, grad, hessian, jacobian, jvp, scan, value_and_grad, vjp, vmap
 
 if TYPE_CHECKING:
     from minigrad import explain, oracles, plot, testing  # noqa: F401
@@ -49,10 +49,12 @@ __all__ = [
     "compile",
     "errors",
     "fit",
+    "flatten",
     "generator",
     "grad",
     "hessian",
     "jacobian",
+    "jvp",
     "load",
     "logsumexp",
     "manual_seed",
@@ -61,5 +63,8 @@ __all__ = [
     "op",
     "optim",
     "save",
+    "scan",
     "value_and_grad",
+    "vjp",
+    "vmap",
 ]

@@ -43,6 +43,10 @@ class KinkError(GraphError):
     """A second derivative was asked for at a corner, where the first one jumps."""
 
 
+class SharedWriteError(GraphError):
+    """A function under vmap changes something that all the examples share."""
+
+
 class NonFiniteError(MinigradError, FloatingPointError):
     """A loss or a gradient is NaN or infinite."""
 

@@ -56,6 +56,12 @@ def leaves(tree: Any, kind: Any = object, is_branch: Test = is_container) -> lis
     return [value for value in found if isinstance(value, kind)]
 
 
+def refilled(tree: Any, items: Iterable[Any]) -> Any:
+    """The same tree, with these items in turn for its leaves. None stands for no leaf, and stays."""
+    remaining = iter(items)
+    return mapped(lambda leaf: leaf if leaf is None else next(remaining), tree)
+
+
 def walk(
     value: Any, expand: Callable[[Any], Branches], path: Path = (), outer: tuple[int, ...] = ()
 ) -> Iterator[tuple[Path, Any]]:

@@ -71,3 +71,8 @@ def test_transformer(run, tmp_path):
 def test_greek_letters_do_not_crash_an_example_whose_output_cannot_show_them(arguments, tmp_path):
     command, environment = [sys.executable, EXAMPLES / arguments[0], *arguments[1:]], {"PYTHONIOENCODING": "cp1252"}
     subprocess.run(command, cwd=tmp_path, env=os.environ | environment, capture_output=True, check=True)
+
+
+def test_ode_fit(run):
+    out = run("ode_fit.py")
+    assert numbers(r"fitted ([\d.]+)", out) == pytest.approx([1.1, 0.6, 0.4, 0.9], abs=0.03)

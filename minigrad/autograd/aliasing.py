@@ -5,12 +5,14 @@ from __future__ import annotations
 import enum
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from minigrad.arrays import Array, Settings, Shape
-from minigrad.ops import index, shape
+from minigrad import tree
+from minigrad.arrays import Array, Function, Settings, Shape
+from minigrad.ops import guard, index, shape
 from minigrad.ops.op import Op
 
 
@@ -38,15 +40,16 @@ class Step:
             steps.append(steps[-1].before)
         return steps[::-1]
 
-    def taken_on(self, array: Array) -> Array:
+    def taken_on(self, array: Array, prepared: Function = lambda settings: settings) -> Array:
         """What NumPy gives for all the steps so far."""
         for step in self.from_the_base():
-            forward = step.op.forward
-            array = _AS_IN_NUMPY.get(step.op, getattr(forward, "function", forward))(array, **step.settings)
+            forward = _AS_IN_NUMPY.get(step.op, getattr(step.op.forward, "function", step.op.forward))
+            array = guard.call(forward, [array], prepared(step.settings))
         return array
 
     def gives_a_view_of(self, array: Array) -> bool:
-        result = self.taken_on(array)
+        # For this question, any position will do in place of one that is a stand-in.
+        result = self.taken_on(array, partial(tree.mapped, lambda value: getattr(value, "example", value)))
         return result is array or result.base is array
 
     def positions(self, base_shape: Shape) -> Array:

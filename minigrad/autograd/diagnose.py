@@ -15,6 +15,7 @@ from minigrad.arrays import Array, Shape
 from minigrad.errors import BroadcastWarning, DTypeError, GraphError, NonFiniteError, RuleShapeError, ShapeError
 from minigrad.ops.op import Op
 from minigrad.ops.operand import plain
+from minigrad.ops.stand_in import every_value
 
 if TYPE_CHECKING:
     from minigrad.autograd.graph import Node
@@ -148,11 +149,11 @@ def _first_culprit(backward_pass: Iterator[tuple[Node, Array]], is_bad: np.ufunc
     with np.errstate(all="ignore"):
         for node, g in backward_pass:
             name = sender[node].op.name if node in sender else "the starting gradient"
-            if is_bad(plain(g)).any():
+            if is_bad(every_value(plain(g))).any():
                 return name + (
                     f", after an infinite slope in {infinite_slope}," if infinite_slope else ""
                 ), left_values_out
-            infinite_slope = infinite_slope or (name if np.isinf(plain(g)).any() else None)
+            infinite_slope = infinite_slope or (name if np.isinf(every_value(plain(g))).any() else None)
             left_values_out |= bool(node.parents) and node.op.selects
             sender.update(dict.fromkeys(node.parents, node))
     return None, left_values_out
@@ -174,7 +175,7 @@ def _origin(graph: Sequence[Node]) -> str:
         """2 for NaN, 1 for an infinity, which may be a deliberate mask. A value that was not saved is as its inputs."""
         if not isinstance(value, np.ndarray | np.generic | float):
             return worst.get(parent, 0)
-        return 2 if np.isnan(value).any() else int(np.isinf(value).any())
+        return 2 if np.isnan(every_value(value)).any() else int(np.isinf(every_value(value)).any())
 
     for node in (node for node in graph if node.parents):
         worst[node] = max(map(badness, node.inputs, node.parents))
@@ -187,7 +188,7 @@ def _origin(graph: Sequence[Node]) -> str:
         position = scores.index(max(scores))
         parent = node.parents[position]
         if parent is None or not parent.parents:
-            value = np.asarray(node.inputs[position])
+            value = np.asarray(every_value(node.inputs[position]))
             at = tuple(np.argwhere(~np.isfinite(value))[0].tolist())
             return (
                 f"It began in input {position} of {node.op.name}, {'a parameter' if parent else 'data'} "

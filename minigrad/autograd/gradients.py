@@ -1,6 +1,9 @@
 """Gradients as return values, which can be differentiated again."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+import functools
+import operator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +18,7 @@ from minigrad.errors import GraphError, ShapeError
 from minigrad.ops.op import op
 from minigrad.ops.operand import plain
 from minigrad.ops.stand_in import has_no_nan, holds
+from minigrad.state import uninterrupted
 
 
 def grad(
@@ -68,7 +72,7 @@ def gradients(
         token = recording_rules.set(create_graph)
         try:
             found, passed = {}, []
-            for node, g in backpropagate(starts, within, _rejoined if create_graph else None):
+            for node, g in backpropagate(starts, within, rejoined if create_graph else None):
                 if node in targets:
                     found[node] = g
                 if not retain and not within.isdisjoint(node.parents) and not node.is_freed:
@@ -78,18 +82,22 @@ def gradients(
     if not all(has_no_nan(plain(g)) for g in found.values()):
         starts = [(node, plain(seed)) for node, seed in starts]
         # A result that is not finite, and that was asked about, explains a NaN.
-        if all(
-            holds(np.isfinite(seed) & (np.isfinite(plain(out)) | (seed == 0)))
-            for out, (_, seed) in zip(outputs, starts)
-        ):
+        is_unexplained = functools.reduce(operator.or_, [np.any(np.isnan(plain(g))) for g in found.values()])
+        for out, (_, seed) in zip(outputs, starts):
+            is_unexplained = is_unexplained & np.all(np.isfinite(seed) & (np.isfinite(plain(out)) | (seed == 0)))
+        if not holds(~is_unexplained):
             raise diagnose.nan_gradient(backpropagate(starts, within))
     saving.free(passed)
     return [_own_tensor(found[x._node]) if x._node in found else None for x in inputs]
 
 
-def gradients_or_zeros(out: Tensor, inputs: Sequence[Tensor], seed: Any, create_graph: bool) -> list[Tensor]:
-    """With zeros for what `out` does not depend on. The graph stays, as it may be the caller's."""
-    found = gradients([out], inputs, [seed], True, create_graph) if out.requires_grad else [None] * len(inputs)
+def gradients_or_zeros(
+    outputs: Sequence[Tensor], inputs: Sequence[Tensor], seeds: Sequence[Any], create_graph: bool
+) -> list[Tensor]:
+    """With zeros for what the outputs do not depend on. The graph stays, as it may be the caller's."""
+    recorded = [position for position, out in enumerate(outputs) if out.requires_grad and inputs]
+    outputs, seeds = [outputs[i] for i in recorded], [seeds[i] for i in recorded]
+    found = gradients(outputs, inputs, seeds, True, create_graph) if recorded else [None] * len(inputs)
     return [np.zeros_like(x) if g is None else g for g, x in zip(found, inputs)]  # type: ignore[misc]
 
 
@@ -125,6 +133,22 @@ def rebind(target: Tensor, source: Tensor) -> None:
     target._storage, target._node = source._storage, source._node
 
 
+@contextlib.contextmanager
+def borrowed_values(pairs: Sequence[tuple[Tensor, Tensor]]) -> Iterator[None]:
+    """Each target stands for its source for a while, and then is as it was."""
+    before = [(target, wrap(target._storage, target._node)) for target, _ in pairs]
+
+    def rebind_all(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+        for target, source in pairs:
+            rebind(target, source)
+
+    try:
+        rebind_all(pairs)
+        yield
+    finally:
+        uninterrupted(lambda: rebind_all(before))
+
+
 def graph_of(tensor: Tensor) -> list[Node]:
     """The nodes that a Tensor was computed from, oldest first and ending with its own."""
     return ancestry([tensor._node] if tensor._node else [])
@@ -134,7 +158,7 @@ def uses_only_our_rules(out: Tensor) -> bool:
     return all(node.op.built_in for node in graph_of(out) if node.parents)
 
 
-def _rejoined(value: Array, node: Node | None) -> Array:
+def rejoined(value: Array, node: Node | None) -> Array:
     """A saved array as the Tensor that it was in the forward pass."""
     return wrap(value, node) if hasattr(value, "dtype") else value
 

@@ -18,6 +18,7 @@ from minigrad.autograd import diagnose
 from minigrad.ops.index import Piece, scatter_add
 from minigrad.ops.op import Op
 from minigrad.ops.reduce import sum_to_shape
+from minigrad.ops.stand_in import StandIn
 
 # Each node takes the next rank. They count down, so that a heap gives the newest node first.
 ranks = itertools.count(0, -1)
@@ -75,7 +76,7 @@ def backpropagate(
 
 def _apply_rules(node: Node, arguments: tuple[Array, ...], within: set[Node] | None, waiting: _Waiting) -> None:
     """The chain rule: give each parent its share of the gradient. `arguments` is (g, out, *inputs)."""
-    op = node.op
+    op, is_stand_in = node.op, isinstance(node.out, StandIn)  # Under vmap, a result stands for many examples.
     # An op with any number of inputs, such as concatenate, has one rule that gives all the shares at once.
     joint = op.joint_rule and op.joint_rule(*arguments, **node.settings)
     for position, parent in enumerate(node.parents):
@@ -91,6 +92,8 @@ def _apply_rules(node: Node, arguments: tuple[Array, ...], within: set[Node] | N
             share = rule(*arguments, **node.settings)
 
         value = arguments[2 + position]
+        if is_stand_in:
+            share = node.out.gathered(share, value)
         if type(share) is Piece:
             waiting.add_piece(parent, share, value.shape)
         elif getattr(share, "shape", None) == value.shape and share.dtype is value.dtype:

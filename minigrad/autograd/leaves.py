@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from minigrad.arrays import Array
-from minigrad.autograd import diagnose
+from minigrad.autograd import diagnose, journal
 from minigrad.autograd.graph import Node, backpropagate, ranks
 from minigrad.errors import GraphError, NonFiniteError
 from minigrad.ops.stand_in import all_finite, has_no_nan, holds
@@ -50,6 +50,7 @@ class Leaf(Node, Stateful):
 
 def accumulate(found: dict[Node, Array], seeds: Sequence[tuple[Node, Array]]) -> None:
     """Add each gradient to its node's `.grad`. If one is NaN, raise, and add none."""
+    journal.refuse_stored_gradients()
     totals = {node: g if node.grad is None else node.grad + g for node, g in found.items()}
     infinite = [node for node, total in totals.items() if not all_finite(total)]
     if infinite and not all(has_no_nan(found[node]) for node in infinite):
@@ -71,6 +72,7 @@ def accumulate(found: dict[Node, Array], seeds: Sequence[tuple[Node, Array]]) ->
 
 def gradient_to_apply(param: Tensor) -> Array | None:
     """A parameter's gradient as an array, or None. It raises if a step with that gradient would be wrong."""
+    journal.refuse_stored_gradients()
     leaf: Any = param._node
     if leaf is None or leaf.grad is None:
         return None

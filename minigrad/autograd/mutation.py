@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from minigrad.arrays import FLOATS, Array, to_array
-from minigrad.autograd import diagnose, tensor, views
+from minigrad.autograd import diagnose, journal, tensor, views
 from minigrad.autograd.leaves import FRESH, SPENT, STALE, Leaf
 from minigrad.autograd.mode import no_grad, recording
 from minigrad.autograd.numpy_api import NumPyAPI
@@ -42,6 +42,7 @@ class Mutable(NumPyAPI, Stateful):
         """Every write ends here. `new` has this Tensor's shape and dtype."""
         if type(self._node) is Leaf and recording.get():
             raise diagnose.changed_leaf()
+        journal.note_write(self)
         old, values = self._storage, new._storage
         # NumPy writes into the same memory, so an array keeps its order there, and a 0-d array stays an array.
         if (old.ndim > 1 and old.flags.c_contiguous != values.flags.c_contiguous) or isinstance(values, np.generic):
@@ -112,6 +113,7 @@ class Mutable(NumPyAPI, Stateful):
             self._become(new)
 
     def _set_grad(self, value: Any) -> None:
+        journal.refuse_stored_gradients()
         node = self._node
         if type(node) is Leaf:
             node.clear() if value is None else node.assign(self._fitting(value, ".grad"))

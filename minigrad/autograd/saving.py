@@ -12,7 +12,7 @@ from minigrad.autograd.graph import Node
 from minigrad.ops.operand import Operand, Unsaved, plain
 from minigrad.ops.stand_in import StandIn
 
-# Types whose values cannot change, and so need no copy.
+# Types whose values cannot change, and so need no copy. A stand-in gives the type it stands for as its __class__.
 UNCHANGING = frozenset([float, int, bool, np.float32, np.float64, str, slice, type(None), type(Ellipsis)])
 
 # Arrays of this size cost less than the node that holds them, so they stay. A graph can then be read after backward.
@@ -21,11 +21,11 @@ SMALL = 16
 
 def keep_only_shapes(node: Node) -> None:
     """Without this, a loop that assigns into an array n times would keep all n versions of it."""
-    if node.out.size > SMALL:
+    if type(node.out) is np.ndarray and node.out.size > SMALL:
         node.out = Unsaved(node.out)
-    for position, parent in enumerate(node.parents):
-        if parent is not None and parent.parents and node.inputs[position].size > SMALL:
-            node.inputs[position] = Unsaved(node.inputs[position])
+    for position, (parent, value) in enumerate(zip(node.parents, node.inputs)):
+        if parent is not None and parent.parents and type(value) is np.ndarray and value.size > SMALL:
+            node.inputs[position] = Unsaved(value)
 
 
 def free(passed: Iterable[tuple[Node, Array]]) -> None:

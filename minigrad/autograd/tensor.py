@@ -55,7 +55,7 @@ class Tensor(Mutable):
                 parents.append(arg._node)
                 involves_views |= type(arg) is views.View
             else:
-                values.append(arg if type(arg) in saving.UNCHANGING else owned(arg))
+                values.append(arg if arg.__class__ in saving.UNCHANGING else owned(arg))
                 parents.append(None)
         settings = settings and saving.copied(settings)
 

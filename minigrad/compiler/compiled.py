@@ -16,9 +16,10 @@ from minigrad import settings, tree
 from minigrad.autograd import Tensor, is_grad_enabled
 from minigrad.compiler.program import CheckFailed
 from minigrad.compiler.replay.function import EAGER, MISS, Replay
-from minigrad.compiler.trace.recording import Recording, is_tracing, record
+from minigrad.compiler.trace.recording import Recording, record
 from minigrad.errors import CompileError, needs_extra
 from minigrad.ops.guard import importable_name
+from minigrad.ops.stand_in import uses_stand_ins
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -102,7 +103,7 @@ class Compiled(Generic[P, R]):
         return self._cache.eager_calls
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        if is_tracing.get():
+        if uses_stand_ins.get():
             return self.function(*args, **kwargs)
         cache, result = self._cache, MISS
         try:

@@ -3,6 +3,7 @@
 from minigrad.nn import functional, init, utils
 from minigrad.nn.activations import ELU, GELU, LeakyReLU, LogSoftmax, ReLU, Sigmoid, SiLU, Softmax, Softplus, Tanh
 from minigrad.nn.convolution import AvgPool2d, Conv1d, Conv2d, MaxPool2d
+from minigrad.nn.functional_call import functional_call
 from minigrad.nn.layers import Dropout, Embedding, Flatten, Linear
 from minigrad.nn.losses import BCELoss, BCEWithLogitsLoss, CrossEntropyLoss, HuberLoss, L1Loss, MSELoss, NLLLoss
 from minigrad.nn.module import Buffer, Module, Parameter, Sequential
@@ -45,6 +46,7 @@ __all__ = [
     "Softplus",
     "Tanh",
     "functional",
+    "functional_call",
     "init",
     "utils",
 ]

@@ -87,7 +87,7 @@ def embedding(indices: Any, weight: Any, padding_idx: int | None = None) -> Tens
         valid &= indices == np.floor(indices)
     if not holds(valid):
         raise DataError(
-            f"Embedding got the index {np.extract(~valid, indices)[0]}, "
+            f"Embedding got the index {ops.first_where(~valid, indices)}, "
             f"but its rows are the whole numbers from 0 to {len(weight) - 1}."
         )
     indices = indices.astype(np.intp)

@@ -67,7 +67,7 @@ def _check_probabilities(values: Tensor, what: str, remedy: str) -> None:
     outside = (plain(values) < 0) | (plain(values) > 1)
     if not holds(~outside):
         raise DataError(
-            f"{what} must lie between 0 and 1, but one is {np.extract(outside, plain(values))[0]}. {remedy}"
+            f"{what} must lie between 0 and 1, but one is {ops.first_where(outside, plain(values))}. {remedy}"
         )
 
 
@@ -135,7 +135,7 @@ def _one_hot(labels: Array, shape: Shape, axis: int, ignore_index: int) -> tuple
         chosen = chosen & ~ignored
     used = np.count_nonzero(chosen)
     if not holds(used + np.count_nonzero(ignored) == labels.size):
-        wrong = labels[~(chosen.any(axis, keepdims=True) | ignored)][0]
+        wrong = ops.first_where(~(chosen.any(axis, keepdims=True) | ignored), labels)
         hint = "For one output, use BCEWithLogitsLoss." if classes == 1 else "Number the classes from 0."
         raise DataError(f"The label {wrong} is not a whole number from 0 to {classes - 1}. {hint}")
     return chosen, used

@@ -26,7 +26,7 @@ from minigrad.ops.normal import normal_cdf
 from minigrad.ops.operand import plain
 from minigrad.ops.reduce import mean
 from minigrad.ops.softmaxes import log_softmax, softmax
-from minigrad.ops.stand_in import holds
+from minigrad.ops.stand_in import first_where, holds
 from minigrad.ops.sums import exact_average
 from minigrad.ops.windows import Window, best_tap, filtered, mean_tap, unfold
 
@@ -38,6 +38,7 @@ __all__ = [
     "elu",
     "exact_average",
     "filtered",
+    "first_where",
     "holds",
     "huber",
     "keep",

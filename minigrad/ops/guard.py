@@ -70,9 +70,12 @@ class GuardedForward(Guarded):
                 "Pass it as an input, or use t.numpy() if it is a constant."
             )
         if type(out) in (float, int, bool):
-            return np.asarray(out)[()]
+            out = np.asarray(out)[()]
         if hasattr(out, "mask") or not isinstance(out, np.ndarray | np.generic | StandIn):
             raise DTypeError(f"An op returns one array, but {name} returned {type(out).__name__}.")
+        for arg in (*args, *settings.values()):
+            if isinstance(arg, StandIn):  # Even if the result does not depend on it, the rule may.
+                out = arg.for_each_example(out)
         return out
 
 

@@ -116,9 +116,7 @@ def setitem(x: Array, value: Array, *, index: Index) -> Array:
 def last_writes(written: Array, *, index: Index, shape: Shape) -> Array:
     """Which of the written values survive: where an index repeats, only the last does."""
     writers = np.arange(written.size).reshape(written.shape)
-    slots = np.empty(shape, np.intp)
-    slots[index] = writers
-    return slots[index] == writers
+    return getitem(setitem(np.empty(shape, np.intp), writers, index=index), index=index) == writers
 
 
 def _setitem_value_rule(g: Array, out: Array, x: Array, value: Array, *, index: Index) -> Array:

@@ -79,7 +79,7 @@ def _norm(x: Array, ord: Any = None, axis: Axis = None, keepdims: bool = False) 
     if x.dtype.kind != "f":
         x = abs(x).astype(float)
     if not x.size:
-        np.linalg.norm(plain(x), ord, axis)  # Which empty norms are errors depends on NumPy's version.
+        np.linalg.norm(np.empty(x.shape), ord, axis)  # Which empty norms are errors depends on NumPy's version.
     if ord is None and axis is None:
         return length(x, axis=None, keepdims=keepdims)
     axes = axes_of(x, axis)

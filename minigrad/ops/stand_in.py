@@ -1,15 +1,19 @@
-"""The seam under Tensor: its storage is an ndarray, or a stand-in for one, such as the compiler's tracer.
+"""The seam under Tensor: its storage is an ndarray, or a stand-in for one: vmap's batch, or the compiler's tracer.
 
 A stand-in answers NumPy's calls but will not give out its numbers. Code that must look at them goes through `holds`.
 """
 
 import math
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
 from minigrad.arrays import Array, Function, Settings
+
+# True inside vmap or a trace, where a compiled program must not run.
+uses_stand_ins: ContextVar[bool] = ContextVar("uses_stand_ins", default=False)
 
 
 class StandIn:
@@ -28,6 +32,30 @@ class StandIn:
     def call_whole(self, function: Function, args: Sequence[Any], options: Settings, error: Exception) -> Any:
         """Call a function that failed with `error` because it needs real numbers, by giving it real arrays."""
         raise NotImplementedError
+
+    # These three matter only to a stand-in for many examples.
+
+    def every_value(self) -> Array:
+        """The values of all the examples."""
+        return self
+
+    def for_each_example(self, value: Any) -> Any:
+        """A value that was computed from this one, made separate for each example."""
+        return value
+
+    def gathered(self, share: Any, value: Array) -> Any:
+        """What `value` receives of the gradient that comes back through this result."""
+        return share
+
+
+def every_value(x: Array) -> Array:
+    """For an error message, which may look at all the examples."""
+    return x.every_value() if isinstance(x, StandIn) else x
+
+
+def first_where(mask: Array, values: Array) -> Any:
+    """The first value that a check has found wrong, for its message."""
+    return np.extract(every_value(mask), every_value(np.where(mask, values, values)))[0]
 
 
 def holds(condition: Array) -> bool:

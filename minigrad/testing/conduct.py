@@ -1,5 +1,6 @@
 """The faults that slopes in float64 do not show."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,10 +13,11 @@ from minigrad.autograd import Tensor
 from minigrad.autograd.graph import Node
 from minigrad.errors import CompileError, NonFiniteError
 from minigrad.nn.module import Module
-from minigrad.randomness import drawing_from
+from minigrad.randomness import drawing_from, generator
 from minigrad.testing.calls import is_float, joined, waves
 from minigrad.testing.point import Point
 from minigrad.testing.subject import Case
+from minigrad.transforms import grad, vmap
 
 # Far from float32's limits, so that a sound formula has no excuse.
 _ORDINARY = 1e15
@@ -45,6 +47,38 @@ def impurity(point: Point) -> Fault | None:
         return Fault("gradient is wrong if the op is used again before backward", cause)
     cause = "a rule draws random numbers. Draw them outside the op, and pass them in as an input"
     return Fault("gradient changes from call to call", cause)
+
+
+def vmap_fault(point: Point) -> Fault | None:
+    """Each of the user's ops, with its rules, must give under vmap what a loop over the examples gives."""
+    for node in {node.op: node for node in point.nodes() if not node.op.built_in}.values():
+        moving = tuple(position for position, parent in enumerate(node.parents) if parent)
+        examples = [
+            [f(x) if i in moving else x for i, x in enumerate(node.inputs)] for f in (np.array, np.flip, np.abs)
+        ]
+
+        def both(*args: Any, node: Node = node, moving: tuple[int, ...] = moving) -> Any:
+            call = functools.partial(node.op, **node.settings)
+            return call(*args), *grad(lambda *args: np.sum(call(*args) * waves(node.out.shape)), moving)(*args)
+
+        stream = generator().bit_generator.state
+        try:
+            expected = [np.stack(column) for column in zip(*[both(*example) for example in examples])]
+        except Exception:
+            continue
+        batch = [np.stack(column) if i in moving else column[0] for i, column in enumerate(zip(*examples))]
+        axes = [0 if i in moving else None for i in range(len(batch))]
+        is_random = generator().bit_generator.state != stream
+        if not is_random and not _are_close(expected, vmap(both, axes)(*batch), point.rtol):
+            cause = f"{node.op.name} keeps state between calls, or looks at the type or the memory of its arguments"
+            return Fault("results under mg.vmap differ from those of a loop", cause)
+    return None
+
+
+def _are_close(these: list[Array], those: list[Array], rtol: float) -> bool:
+    """Sums may be taken in another order."""
+    floors = [(1e-7 + rtol) * np.max(abs(a), initial=1e-3, where=np.isfinite(a)) for a in these]
+    return all(np.allclose(a, b, 1e-7, floor, True) for a, b, floor in zip(these, those, floors))
 
 
 def _are_equal(these: list[Array], those: list[Array]) -> bool:
@@ -103,11 +137,11 @@ def float32_breakdown(point: Point) -> tuple[Fault | None, bool]:
     ), part == "gradient" and bool(overflows)
 
 
-def whole_fault(case: Case) -> Fault | None:
-    """The faults of a module as it is really used."""
+def whole_fault(case: Case, point: Point) -> Fault | None:
+    """The faults of a function or a module as it is really used."""
     module = case.subject.module
-    if module is None:
-        return None
+    if (fault := vmap_fault(point)) or module is None:
+        return fault
     for each in module.modules():
         for key, value in vars(each).items():
             if type(value) is Tensor and value.requires_grad and value.is_leaf:

@@ -69,7 +69,7 @@ class Point:
             with grad_mode(True):
                 variables = [x.copy() if x.requires_grad else Tensor(x, requires_grad=True) for x in inputs]
                 out = self.function(*variables)
-            parts: Array = gradients_or_zeros(out, variables, upstream, create_graph)
+            parts: Array = gradients_or_zeros([out], variables, [upstream], create_graph)
             return np.concatenate(parts, axis=None)  # type: ignore[return-value]
 
         upstream = self.random().standard_normal(sum(x.size for x in self.inputs))

@@ -71,7 +71,7 @@ class Judge:
             breakdown, verdict.is_excusable = conduct.float32_breakdown(point)
             verdict.in_float32 = breakdown and _failure(case, breakdown)
             if not fault and self.whole_checks_left and verdict.confirmed:
-                fault = conduct.whole_fault(case)
+                fault = conduct.whole_fault(case, point)
                 self.whole_checks_left -= fault is None
             verdict.failure = fault and _failure(case, fault)
         except Mismatch as mismatch:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import types
 from collections.abc import Sequence
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -16,6 +18,17 @@ from minigrad.autograd.gradients import depends_on_others, retire
 from minigrad.autograd.graph import ranks
 from minigrad.errors import DTypeError
 from minigrad.ops import plain
+from minigrad.ops.stand_in import StandIn
+
+
+class Compiler(Protocol):
+    """What a transform can ask of the compiler that is tracing it."""
+
+    def scan(self, step: Any, carry: list[Any], xs: list[Tensor], length: int) -> tuple[list[Any], list[Any]]: ...
+    def note_differentiated(self, numbers: list[float]) -> None: ...
+
+
+tracing: ContextVar[Compiler | None] = ContextVar("tracing", default=None)
 
 
 class _Transformed(functools.partial[Any]):
@@ -43,9 +56,14 @@ def _is_numbers(value: Any) -> bool:
     return isinstance(value, int | float | np.number | np.bool_)
 
 
+def as_data(value: Any) -> Tensor:
+    """One array. A list of numbers may hold stand-ins, which NumPy cannot convert but can stack."""
+    return as_output(value) if tree.is_container(value) and tree.leaves(value, StandIn | Tensor) else as_tensor(value)
+
+
 def variable(value: Any) -> Tensor:
     """A node of its own for each transform, so that nested ones cannot mistake each other's variables."""
-    tensor: Any = as_tensor(value)
+    tensor: Any = as_data(value)
     if tensor.dtype.kind in "biu":
         tensor = tensor.astype(np.float64)
     if tensor.dtype not in FLOATS:
@@ -59,10 +77,17 @@ def as_output(value: Any) -> Tensor:
         raise DTypeError("Expected a number or an array, but got None. Does the function lack a return?")
     if isinstance(value, dict):
         raise DTypeError("Expected a number or an array, but got a dict. To return more beside it, use has_aux=True.")
-    if not (is_branch(value) and value):
+    if not (tree.is_container(value) and tree.leaves(value, StandIn | Tensor)):
         return as_tensor(value)
     parts: list[Any] = list(map(as_output, value))
     return as_tensor(np.stack(parts))
+
+
+def as_outputs(values: Any, is_tree: tree.Test) -> Any:
+    """A tree of Tensors from what a function returned."""
+    if values is None:
+        as_output(values)
+    return tree.mapped(lambda value: value if value is None else as_output(value), values, is_tree)
 
 
 class Call:
@@ -76,9 +101,18 @@ class Call:
 
     def variables_for(self, value: Any) -> Any:
         """The tree of variables for one argument."""
+        if (compiler := tracing.get()) is not None:
+            compiler.note_differentiated([leaf for leaf in tree.leaves(value) if type(leaf) is float])
         made = tree.mapped(lambda leaf: leaf if leaf is None else variable(leaf), value, is_branch)
         self.variables += tree.leaves(made, Tensor)
         return made
+
+    def continued(self, inputs: Any) -> Call:
+        """A later call on the same variables, such as that of vjp's pullback."""
+        later = copy.copy(self)
+        later.is_recording = is_grad_enabled()
+        later.was_given_tensors |= bool(tree.leaves(inputs, Tensor, is_branch))
+        return later
 
     def needs_graph(self, tensors: Sequence[Tensor]) -> bool:
         """Whether these depend on a Tensor that the caller is recording, passed or captured."""

@@ -11,38 +11,49 @@ import numpy as np
 from minigrad import tree
 from minigrad.arrays import Function
 from minigrad.autograd import Tensor, as_tensor
-from minigrad.autograd.gradients import gradients_or_zeros, uses_only_our_rules
+from minigrad.autograd.gradients import gradients_or_zeros, graph_of, uses_only_our_rules
 from minigrad.autograd.mode import grad_mode
-from minigrad.errors import SettingError, ShapeError
+from minigrad.errors import DTypeError, SettingError, ShapeError
 from minigrad.ops import holds, plain
-from minigrad.transforms.calls import Call, as_output, own_copies, transformed
+from minigrad.transforms.batched import Level, expose, hide
+from minigrad.transforms.calls import Call, as_output, as_outputs, is_branch, own_copies, transformed
+from minigrad.transforms.products import Pushforward
 
 Argnums: TypeAlias = int | Sequence[int]
 Derivative: TypeAlias = Callable[[Any, Any, bool], Any]
 
 
-def value_and_grad(f: Function, argnums: Argnums = 0) -> Function:
-    """A function that returns the scalar `f(...)` and its gradient, as `minimize(jac=True)` wants."""
-    return transformed(_differentiated, f, _frozen(argnums), _gradient, True)
+# A Jacobian takes as many rows at once as keep each array of the backward pass within this many numbers.
+_NUMBERS_AT_ONCE = 2**19
 
 
-def grad(f: Function, argnums: Argnums = 0) -> Function:
+def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+    """A function that returns the scalar `f(...)` and its gradient, as `minimize(jac=True)` wants.
+
+    With `has_aux`, `f` returns (value, anything else), and this returns ((value, anything else), gradient).
+    """
+    return transformed(_differentiated, f, _frozen(argnums), _gradient, True, has_aux)
+
+
+def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     """The gradient of a scalar function with respect to an argument, or a tuple of them for several.
+
+    With `has_aux`, `f` returns (value, anything else), and this returns (gradient, anything else).
 
     >>> grad(lambda x: np.sum(x**2))([1.0, 2.0])
     array([2., 4.])
     """
-    return transformed(_differentiated, f, _frozen(argnums), _gradient, False)
+    return transformed(_differentiated, f, _frozen(argnums), _gradient, False, has_aux)
 
 
 def jacobian(f: Function, argnums: Argnums = 0) -> Function:
-    """Every derivative of `f`, of shape `output.shape + input.shape`, in a pass per element of the smaller."""
-    return transformed(_differentiated, f, _frozen(argnums), _jacobian, False)
+    """Every derivative of `f`, of shape `output.shape + input.shape`. For trees, a tree of trees of such blocks."""
+    return transformed(_differentiated, f, _frozen(argnums), _jacobian, False, False)
 
 
 def hessian(f: Function, argnums: Argnums = 0) -> Function:
     """Every second derivative of `f`. For several arguments, a tuple of tuples of blocks."""
-    return transformed(_differentiated, jacobian(f, argnums), _frozen(argnums), _jacobians, False)
+    return transformed(_differentiated, jacobian(f, argnums), _frozen(argnums), _jacobians, False, False)
 
 
 def _frozen(argnums: Argnums) -> Argnums:
@@ -50,7 +61,14 @@ def _frozen(argnums: Argnums) -> Argnums:
 
 
 def _differentiated(
-    f: Function, argnums: Argnums, derivative: Derivative, with_value: bool, /, *args: Any, **options: Any
+    f: Function,
+    argnums: Argnums,
+    derivative: Derivative,
+    with_value: bool,
+    has_aux: bool,
+    /,
+    *args: Any,
+    **options: Any,
 ) -> Any:
     positions = (argnums,) if isinstance(argnums, int) else argnums
     if not positions or not all(-len(args) <= position < len(args) for position in positions):
@@ -59,10 +77,15 @@ def _differentiated(
     with grad_mode(True):
         variables = {position % len(args): call.variables_for(args[position]) for position in positions}
         out = f(*[own_copies(variables[i]) if i in variables else arg for i, arg in enumerate(args)], **options)
+        if has_aux and (not isinstance(out, tuple | list) or len(out) != 2):
+            raise DTypeError("With has_aux=True, the function must return a pair: (value, anything else).")
+        out, aux = out if has_aux else (out, None)
         out = as_output(out) if derivative is _gradient else out
         create_graph = call.needs_graph(tree.leaves(out, Tensor))
         chosen = tuple(variables[position % len(args)] for position in positions)
         result = derivative(out, chosen[0] if isinstance(argnums, int) else chosen, create_graph)
+    if has_aux:
+        return call.returned(((out, aux), result) if with_value else (result, aux))
     return call.returned((out, result) if with_value else result, create_graph)
 
 
@@ -72,52 +95,60 @@ def _gradient(out: Tensor, variables: Any, create_graph: bool) -> Any:
             f"grad needs a function that returns one number, but this one returned shape {out.shape}. "
             "Sum the result, or use mg.jacobian."
         )
-    return _like(variables, gradients_or_zeros(out, tree.leaves(variables, Tensor), None, create_graph))
-
-
-def _like(variables: Any, derivatives: list[Tensor]) -> Any:
-    """The derivatives, in the tree that the variables are in."""
-    remaining = iter(derivatives)
-    return tree.mapped(lambda leaf: leaf if leaf is None else next(remaining), variables)
+    return tree.refilled(variables, gradients_or_zeros([out], tree.leaves(variables, Tensor), [None], create_graph))
 
 
 def _jacobian(out: Any, variables: Any, create_graph: bool) -> Any:
-    return _jacobians(as_output(out), variables, create_graph)
+    return _jacobians(as_outputs(out, _is_tree_of_outputs), variables, create_graph)
+
+
+def _is_tree_of_outputs(value: Any) -> bool:
+    """A list of Tensors is one output, stacked, as SciPy's solvers expect."""
+    if type(value) is list:
+        return any(isinstance(item, dict) for _, item in tree.walk(value, tree.branches))
+    return is_branch(value)
 
 
 def _jacobians(outs: Any, variables: Any, create_graph: bool) -> Any:
     """For each leaf of the output, a tree of its derivatives by each variable."""
     flat = tree.leaves(variables, Tensor)
-    return tree.mapped(lambda out: _like(variables, _blocks(as_output(out), flat, create_graph)), outs)
+    blocks = [tree.refilled(variables, _blocks(out, flat, create_graph)) for out in tree.leaves(outs, Tensor)]
+    return tree.refilled(outs, blocks)
 
 
 def _blocks(out: Tensor, variables: list[Tensor], create_graph: bool) -> list[Tensor]:
-    if 0 < sum(x.size for x in variables) < out.size and out.requires_grad:
+    if not (out.size and out.requires_grad):
+        return [Tensor(np.zeros(out.shape + x.shape, x.dtype)) for x in variables]
+    largest = max(getattr(node.out, "size", 1) for node in graph_of(out) if node.parents)
+    at_once = max(1, _NUMBERS_AT_ONCE // max(largest, sum(x.size for x in variables)))
+    # Columns cost an extra pass, which pays only if it saves many rows.
+    if out.size > 2 * sum(x.size for x in variables) and all(x.size for x in variables):
         if uses_only_our_rules(out):
-            return _by_columns(out, variables, create_graph)
+            return _by_columns(out, variables, create_graph, at_once)
         # A user's rule may not run on Tensors, or not be linear in g. Rows need neither.
         with contextlib.suppress(Exception):
-            columns = _by_columns(out, variables, create_graph)
+            columns = _by_columns(out, variables, create_graph, at_once)
             if _agrees_with_a_backward_pass(columns, out, variables):
                 return columns
-    rows = [gradients_or_zeros(out, variables, seed, create_graph) for seed in _unit_arrays(out)]
-    return [_assembled([row[i] for row in rows], 0, out, x) for i, x in enumerate(variables)]
+    rows = _for_unit_arrays(lambda seed: gradients_or_zeros([out], variables, [seed], create_graph), out, at_once)
+    return [each.reshape(out.shape + x.shape) for each, x in zip(rows, variables)]
 
 
-def _by_columns(out: Tensor, variables: list[Tensor], create_graph: bool) -> list[Tensor]:
-    """The backward pass computes Jᵀv, which is linear in v. Differentiating that by v gives J's columns."""
-    v = Tensor(np.ones(out.shape, out.dtype), requires_grad=True)
-    with np.errstate(all="ignore"):  # Only the graph of this pass is used, not its values.
-        pulled = gradients_or_zeros(out, variables, v, create_graph=True)
-    return [
-        _assembled([gradients_or_zeros(g, [v], seed, create_graph)[0] for seed in _unit_arrays(x)], -1, out, x)
-        for g, x in zip(pulled, variables)
-    ]
+def _by_columns(out: Tensor, variables: list[Tensor], create_graph: bool, at_once: int) -> list[Tensor]:
+    push = Pushforward([out], variables)
+
+    def columns(x: Tensor) -> Tensor:
+        (found,) = _for_unit_arrays(
+            lambda seed: push([seed if v is x else None for v in variables], create_graph), x, at_once
+        )
+        return as_tensor(found.reshape(x.size, -1).T, x.dtype).reshape(out.shape + x.shape)
+
+    return list(map(columns, variables))
 
 
 def _agrees_with_a_backward_pass(jacobians: list[Tensor], out: Tensor, variables: list[Tensor]) -> bool:
     v = np.cos(np.arange(out.size)).reshape(out.shape)
-    for found, expected in zip(jacobians, gradients_or_zeros(out, variables, v, create_graph=False)):
+    for found, expected in zip(jacobians, gradients_or_zeros([out], variables, [v], create_graph=False)):
         terms = v.reshape(-1, 1) * plain(found).reshape(out.size, -1)
         error = abs(terms.sum(0) - plain(expected).reshape(-1))
         if not holds(error <= np.finfo(found.dtype).eps ** 0.5 * abs(terms).sum(0)):
@@ -125,14 +156,13 @@ def _agrees_with_a_backward_pass(jacobians: list[Tensor], out: Tensor, variables
     return True
 
 
-def _unit_arrays(like: Tensor) -> Any:
-    for position in range(like.size):
-        unit = np.zeros(like.shape, like.dtype)
-        unit.flat[position] = 1
-        yield unit
-
-
-def _assembled(parts: list[Any], axis: int, out: Tensor, x: Tensor) -> Tensor:
-    if not parts:
-        return Tensor(np.zeros(out.shape + x.shape, x.dtype))
-    return as_tensor(np.stack(parts, axis), x.dtype).reshape(out.shape + x.shape)
+def _for_unit_arrays(function: Callable[[Any], list[Tensor]], like: Tensor, at_once: int) -> list[Any]:
+    """The function's results for each array of this shape that has a single 1, stacked."""
+    if like.size == 1:
+        return [each[None] for each in function(np.ones(like.shape, like.dtype))]
+    chunks = []
+    for start in range(0, like.size, at_once):
+        units = np.eye(min(at_once, like.size - start), like.size, start, like.dtype).reshape(-1, *like.shape)
+        with Level(len(units)) as level:
+            chunks.append([expose(each, level=level) for each in function(hide(units, level=level))])
+    return [np.concatenate(parts) for parts in zip(*chunks)]

@@ -29,9 +29,9 @@ import minigrad as mg
 import minigrad.nn.functional as F
 from minigrad import Tensor, nn, optim
 from minigrad.compiler.native import schedule
-from minigrad.compiler.trace.recording import is_tracing
 from minigrad.errors import CompileError, DataError, GraphError, NonFiniteError
 from minigrad.ops import plain
+from minigrad.ops.stand_in import uses_stand_ins
 from minigrad.randomness import drawing_from
 
 X, LABELS = np.sin(np.arange(24.0)).reshape(6, 4), np.array([0, 1, 2, 0, 1, 2])
@@ -496,7 +496,7 @@ def test_other_threads_never_see_a_tracer():
         seen.append(compiled_model(X).tolist())
 
     def on_call(frame, event, argument):
-        if is_tracing.get() and frame.f_code.co_name == "after_step":  # The traced step has updated everything.
+        if uses_stand_ins.get() and frame.f_code.co_name == "after_step":  # The traced step has updated everything.
             thread = threading.Thread(target=look)
             thread.start()
             thread.join()
@@ -535,7 +535,7 @@ def test_ctrl_c_at_any_point_of_a_first_call_leaves_a_whole_step_or_none():
 
         was_hit = interrupted(lambda: step(np.ones(2)), interrupt_at)
         state = repr(
-            (w, optimizer.state_dict(), vars(Tensor)["_storage"], "steps" in vars(optim.SGD), is_tracing.get())
+            (w, optimizer.state_dict(), vars(Tensor)["_storage"], "steps" in vars(optim.SGD), uses_stand_ins.get())
         )
         step(np.ones(2))
         assert step.eager_calls == 0
@@ -591,3 +591,8 @@ def test_views_across_the_edge_of_a_compiled_function_are_right_or_raise(compile
     clears(Tensor(np.ones((2, 2)))[0])
     with pytest.raises(CompileError, match="view made outside"):
         clears(row)
+
+
+def test_a_drawn_python_number_does_not_promote_float32(compile):
+    scaled = compile(lambda x: x * mg.generator().random())
+    assert scaled(Tensor(np.float32([1, 2]))).dtype == np.float32 and scaled.eager_calls == 0

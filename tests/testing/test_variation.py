@@ -205,3 +205,10 @@ def test_a_shape_mixes_with_a_strategy():
             return x * self.table(label)
 
     check_module(Conditioned(), (3,), strategies.labels(5, 4), examples=15)
+
+
+def test_an_op_that_differs_under_vmap_fails(seed):
+    def rule(g, out, x):
+        return g * (np.cos(x) if type(x) in (np.ndarray, np.float64) else 1)
+
+    assert "under mg.vmap" in report_of(check_gradients, make(lambda x: np.sin(x), rule), seed=seed)

@@ -57,13 +57,13 @@ class TestTransforms:
         options = {"jac": True, "hess": mg.hessian(rosenbrock), "method": "trust-exact", "tol": 1e-10}
         assert_allclose(scipy.optimize.minimize(mg.value_and_grad(rosenbrock), start, **options).x, 1, rtol=1e-8)
 
-    def test_a_tall_jacobian_costs_a_pass_per_parameter(self):
+    def test_a_tall_jacobian_goes_by_columns(self):
         passes, t = [], np.linspace(0, 1, 2000)
         counted = mg.op(lambda x: x + 0)
         counted.defvjp(lambda g, out, x: passes.append(1) or counted(g))
         found = mg.jacobian(lambda p: counted(p[0] * np.exp(p[1] * t)))([2.0, -1.0])
         assert_allclose(found, np.column_stack([np.exp(-t), 2 * t * np.exp(-t)]))
-        assert len(passes) == 4  # One to record, one for each parameter, and one to check a user's rule.
+        assert len(passes) == 3  # One to record, one for all the parameters, and one to check a user's rule.
 
     @pytest.mark.parametrize(
         "same", [np.asarray, lambda g: np.array(g.tolist()), lambda g: np.clip(g / 2, -0.5, 0.5) ** 3 * 8]

@@ -14,6 +14,7 @@ from minigrad.autograd.tensor import Tensor, wrap
 from minigrad.autograd.views import Detached
 from minigrad.compiler.namespace import Code, Namespace, fits, is_true
 from minigrad.compiler.program import Variable, draw
+from minigrad.compiler.replay.loop import step_listings
 from minigrad.compiler.replay.source import Body, NumPySource
 from minigrad.compiler.trace.recording import Recording, ReturnedTensor
 from minigrad.errors import CompileError
@@ -107,9 +108,10 @@ class Replay:
         body += [f"{each.path} = {names.code(each.value)}" for each in recording.writes if type(each.value) is not str]
         body.append(f"return {names.code(recording.bare_result())}")
         loads = [f"{v.name} = {load.path}  # {_type_of(v)}" for v, load in self.inputs.loads.items()]
+        steps = step_listings(recording.instructions, names)
         arrays = [(name, value) for name, value in names.items() if type(value) is np.ndarray]
         constants = [f"# {name} is a constant, {_type_of(Variable(name, value))}" for name, value in arrays]
-        return "\n".join([*loads, *constants, "", *body])
+        return "\n".join([*loads, *constants, "", *steps, *body])
 
     def culprit(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         """What differs between this call and the traced one."""

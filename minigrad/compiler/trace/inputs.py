@@ -64,7 +64,8 @@ class Load(NamedTuple):
 class Inputs:
     """Makes Tracers for the arguments and the state, and notes how to fetch each on a later call."""
 
-    def __init__(self, trace: Trace, lists_are_data: bool) -> None:
+    def __init__(self, trace: Trace, lists_are_data: bool, data_floats: set[int]) -> None:
+        self.data_floats = data_floats  # The ids of the Python floats that are not to be constants.
         self.names, self.trace, self.lists_are_data = Namespace(), trace, lists_are_data
         self.overlay = Overlay(self.names, self.state, self.require)
         self.captured = Captured(self.names, self.overlay.add_captured)
@@ -112,6 +113,8 @@ class Inputs:
         if isinstance(value, Tensor) and not hasattr(value, "__dict__"):
             self.overlay.add_argument(value, expression, path)
             return value
+        if id(value) in self.data_floats:
+            return self._tracer(value, expression, path)
         if isinstance(value, np.ndarray | np.generic) and kind in (np.ndarray, np.memmap, value.dtype.type):
             if kind is np.memmap or not value.dtype.isnative:
                 return self._converted(value, expression, path)

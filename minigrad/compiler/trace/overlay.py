@@ -17,6 +17,7 @@ from minigrad.errors import CompileError
 from minigrad.state import Stateful
 
 _SHARED = "It writes into a Tensor that is, or has, a view made outside. Use a .copy() for the view."
+_NEW_NODE = "It sets requires_grad, or stores a graph. Store t.detach(), or do it outside."
 
 
 class Write(NamedTuple):
@@ -92,8 +93,10 @@ class Overlay:
 
     def set(self, instance: Any, name: str, value: Any, hook: hooks.StateHook) -> None:
         if (owner := self.owners.get(id(instance))) is not None:
-            if name == "_node" and value is not self.get(instance, name, hook.real):
-                raise CompileError("It sets requires_grad, or stores a graph. Store t.detach(), or do it outside.")
+            if name == "_node":  # nn.functional_call changes it for a while. `writes` sees that it is put back.
+                self.get(instance, name, hook.real)
+                if type(value) is Leaf and value is not owner.as_read[name]:
+                    raise CompileError(_NEW_NODE)
             owner.values[name] = value
             return
         if id(instance) not in self._made and isinstance(instance, Tensor | Leaf) and type(instance) is not View:
@@ -112,6 +115,8 @@ class Overlay:
                 new, old = tree.mapped(symbolic, value), owner.as_read.get(name, hooks.ABSENT)
                 if tree.mapped(id, new) == tree.mapped(id, old):
                     continue
+                if name == "_node":
+                    raise CompileError(_NEW_NODE)
                 target = expression = f"{owner.expression}.{name}"
                 if not isinstance(owner.instance, Tensor | Leaf):
                     target = f"{self.names.name(vars(owner.instance))}[{name!r}]"

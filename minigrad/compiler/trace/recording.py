@@ -20,16 +20,17 @@ from minigrad.autograd.mode import recording
 from minigrad.autograd.views import View
 from minigrad.compiler.capture import hooks
 from minigrad.compiler.program import CheckFailed, Instruction, Variable, without_dead_work
+from minigrad.compiler.trace import loops
 from minigrad.compiler.trace.inputs import Inputs
 from minigrad.compiler.trace.overlay import Write
-from minigrad.compiler.trace.tracer import RecordingGenerator, Trace, Tracer, symbolic
+from minigrad.compiler.trace.tracer import RecordingGenerator, Trace, Tracer, innermost, symbolic
 from minigrad.errors import CompileError
 from minigrad.ops import plain, registry
 from minigrad.ops.op import Op
+from minigrad.ops.stand_in import uses_stand_ins
 from minigrad.randomness import drawing_from
 from minigrad.state import Snapshot, postponed, uninterrupted, with_parts
-
-is_tracing: contextvars.ContextVar[bool] = contextvars.ContextVar("is_tracing", default=False)
+from minigrad.transforms.calls import tracing
 
 
 @dataclass
@@ -88,30 +89,47 @@ class Recording:
 
 
 def record(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recording:
-    for lists_are_data in (True, False):  # A list of numbers that fails as data may be meant as a shape.
-        session = _Session(lists_are_data, args, kwargs)
-        try:
-            # In a context of its own, so that not even Ctrl-C can leave a mode or a listener set.
-            contextvars.copy_context().run(session.run, function)
-            session.close()
-        except BaseException:
-            uninterrupted(session.close)
-            raise
-        found = session.finished()
-        if found.failure is None or isinstance(found.failure, CheckFailed) or not session.has_lists:
-            break
-    return found
+    session = _attempt(function, _Session(True, set(), args, kwargs))
+    failure = session.outcome.failure
+    if failure is not None and not isinstance(failure, CheckFailed) and session.has_lists:
+        session = _attempt(function, _Session(False, set(), args, kwargs))  # A list of numbers may be meant as a shape.
+    # A float is a constant, unless it turns out to be differentiated.
+    if floats := session.differentiated & set(map(id, tree.leaves((args, kwargs), float))):
+        again = _attempt(function, _Session(session.inputs.lists_are_data, floats, args, kwargs))
+        session = again if again.outcome.failure is None else session
+    return session.outcome
+
+
+def _attempt(function: Function, session: _Session) -> _Session:
+    try:
+        # In a context of its own, so that not even Ctrl-C can leave a mode or a listener set.
+        contextvars.copy_context().run(session.run, function)
+        session.close()
+    except BaseException:
+        uninterrupted(session.close)
+        raise
+    session.finish()
+    return session
 
 
 class _Session:
     """One attempt at tracing. It listens to the hooks, and passes on what they report."""
 
-    def __init__(self, lists_are_data: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, lists_are_data: bool, data_floats: set[int], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
         self.trace, self.args, self.kwargs = Trace(), args, kwargs
-        self.inputs = Inputs(self.trace, lists_are_data)
+        self.inputs = Inputs(self.trace, lists_are_data, data_floats)
         self.outcome = Recording(self.inputs)
         self.has_lists = any(type(value) is list for _, value in tree.walk((args, kwargs), tree.branches))
         self.changed: list[str] = []
+        self.differentiated: set[int] = set()
+
+    def note_differentiated(self, numbers: list[float]) -> None:
+        self.differentiated.update(map(id, numbers))
+
+    def scan(self, step: Any, carry: list[Any], xs: list[Tensor], length: int) -> tuple[list[Any], list[Any]]:
+        return loops.scan(innermost.get(), step, carry, xs, length)
 
     def on_lookup(self, instance: Any, name: str, caller: types.FrameType) -> None:
         self._guarding(self.inputs.captured.on_lookup, instance, name, caller)
@@ -147,9 +165,11 @@ class _Session:
             given = tree.mapped(id, (args, kwargs))
             calls_after: list[Any] = []
             postponed.set(calls_after)
-            is_tracing.set(True)
+            uses_stand_ins.set(True)
+            tracing.set(self)
+            innermost.set(self.trace)
             hooks.listener.set(self)
-            with drawing_from(RecordingGenerator(self.trace)):  # type: ignore[arg-type]
+            with drawing_from(RecordingGenerator()):  # type: ignore[arg-type]
                 result = function(*args, **kwargs)
             if self.trace.errors:
                 raise self.trace.errors[0][1]
@@ -201,7 +221,7 @@ class _Session:
             {**self.inputs.names, "args": self.args, "kwargs": self.kwargs}
         )
 
-    def finished(self) -> Recording:
+    def finish(self) -> None:
         outcome, inputs = self.outcome, self.inputs
         for owner in inputs.overlay.owners.values():
             owner.values.clear()
@@ -213,4 +233,3 @@ class _Session:
             )
         if outcome.failure is None:
             outcome.instructions = without_dead_work(self.trace.instructions, outcome.outputs())
-        return outcome

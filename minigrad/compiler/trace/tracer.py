@@ -6,10 +6,12 @@ It carries this call's real value along, so NumPy itself works out every shape a
 from __future__ import annotations
 
 import copy
+import itertools
 import operator
 import sys
 import traceback
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextvars import ContextVar, copy_context
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -25,6 +27,8 @@ from minigrad.ops.guard import Guarded
 from minigrad.ops.index import masked
 from minigrad.ops.operand import Operand, plain
 from minigrad.randomness import drawing_from, generator
+from minigrad.transforms.batched import Batched, open_levels
+from minigrad.transforms.calls import tracing
 
 _REWRITES = {
     "Conversion to an ndarray": "Leave out np.asarray and .numpy(). To index an array with it, make that a Tensor.",
@@ -35,39 +39,58 @@ _FIXED_SHAPE = {*OPERATORS, *VIEWS, facade.astype, check, draw, np.count_nonzero
 _FIXED_SHAPE |= {np.asarray}
 # These give a view or a copy according to the memory order of their input, which may differ on a later call.
 _MAY_BE_VIEWS = {facade.reshape, np.reshape, np.ravel, np.ascontiguousarray, np.asfortranarray}
+_KEPT = "A value from an earlier trace, or from inside a scan, was kept. Return results rather than storing them."
+
+innermost: ContextVar[Trace] = ContextVar("innermost")
 
 
 class Trace:
-    """The instructions so far."""
+    """The instructions so far. The step of a scan has a Trace of its own, which is open inside a `with` block."""
 
-    def __init__(self) -> None:
+    def __init__(self, outer: Trace | None = None) -> None:
         self.instructions: list[Instruction] = []
-        self.generator = copy.deepcopy(generator())  # The real one is drawn from when the program runs.
-        self.is_open, self.reads_memory_order = True, False
+        self.outer = outer
+        self.lineage: tuple[Trace, ...] = (*outer.lineage, self) if outer else (self,)
+        self.free: dict[Variable, Tracer] = {}  # What it uses from the traces around it.
+        # The real one is drawn from when the program runs.
+        self.generator: Any = copy.deepcopy(outer.generator if outer else generator())
+        self.is_open, self.reads_memory_order = outer is None, False
         # Errors that no op recovered from. If the function returns all the same, it caught one and took a detour.
         self.errors: list[tuple[int, Exception]] = []
         self._draws: list[tuple[Instruction, list[FrameType]]] = []
-        self._variables = 0
+        self._numbers: Iterator[int] = outer._numbers if outer else itertools.count(1)
         self._seen: dict[Hashable, tuple[Variable, Any]] = {}
 
+    def __enter__(self) -> None:
+        self._token, self.is_open = innermost.set(self), True
+
+    def __exit__(self, *exception: object) -> None:
+        innermost.reset(self._token)
+        self.is_open = False
+
     def variable(self, example: Any, prefix: str = "v") -> Variable:
-        self._variables += 1
-        return Variable(f"{prefix}{self._variables}", example)
+        return Variable(f"{prefix}{next(self._numbers)}", example)
+
+    def written(self, argument: Any) -> Any:
+        """An argument as it stands in an instruction. An array is copied, as the caller may go on to change it."""
+        if type(argument) is not Tracer:
+            return np.array(argument) if isinstance(argument, np.ndarray) else argument
+        if argument.trace not in self.lineage:
+            raise CompileError(_KEPT)
+        if argument.trace is not self:
+            self.free[argument.variable] = Tracer(argument.trace, argument.variable, argument.example)
+        return argument.variable
 
     def record(self, function: Function, args: Sequence[Any], options: Settings, *, fixed_shape: bool = False) -> Any:
         """Make the call on the real values, write it down, and return Tracers for its results."""
-        tracers: list[Tracer] = []
-
-        def as_written(argument: Any) -> Any:
-            if type(argument) is not Tracer:  # An array is copied, as the caller may go on to change it.
-                return np.array(argument) if isinstance(argument, np.ndarray) else argument
-            if argument.trace is not self or not self.is_open:
-                raise CompileError("A value from an earlier trace was kept. Return results rather than storing them.")
-            tracers.append(argument)
-            return argument.variable
-
         given = tree.mapped(plain, (tuple(args), options))
-        written = tree.mapped(as_written, given)
+        tracers: list[Tracer] = tree.leaves(given, Tracer)
+        for tracer in tracers:  # Work that does not change from step to step stays outside a scan.
+            if len(tracer.trace.lineage) > len(self.lineage):
+                return tracer.trace.record(function, args, options, fixed_shape=fixed_shape)
+        if not self.is_open:
+            raise CompileError(_KEPT)
+        written = tree.mapped(self.written, given)
         fixed_shape |= function in _FIXED_SHAPE or isinstance(getattr(function, "__self__", function), np.ufunc)
         fixed_shape &= all(tracer.variable.is_array or tracer.variable.weak for tracer in tracers)
         is_pure = function is not draw and (fixed_shape or getattr(function, "__module__", "").startswith("numpy"))
@@ -87,9 +110,15 @@ class Trace:
         if not {"raise", "call", "log"}.isdisjoint(np.geterr().values()):
             self.fail(CompileError("A program cannot raise on floating-point errors. Put np.errstate around the call."))
         args, options = tree.mapped(lambda arg: read_only(arg.example) if type(arg) is Tracer else arg, (args, options))
-        try:
+
+        def call() -> Any:
+            tracing.set(None)
+            open_levels.set(())
             with drawing_from(self.generator):
                 return function(*args, **options)
+
+        try:
+            return copy_context().run(call)  # The function gets real arrays, and runs as it will in the program.
         except Exception as error:
             self.fail(error)
 
@@ -156,14 +185,11 @@ def _identity(argument: Any) -> Any:
 class RecordingGenerator:
     """What `mg.generator()` returns while tracing. Each draw becomes an instruction."""
 
-    def __init__(self, trace: Trace) -> None:
-        self._trace = trace
-
     def __getattr__(self, method: str) -> Function:
         if method in ("bit_generator", "spawn", "shuffle", "bytes"):
             problem = f"generator().{method} cannot be compiled. Seed outside, and shuffle by permutation."
-            self._trace.fail(CompileError(problem))
-        return lambda *args, **options: self._trace.record(draw, (method, *args), options)
+            innermost.get().fail(CompileError(problem))
+        return lambda *args, **options: innermost.get().record(draw, (method, *args), options)
 
 
 class Tracer(ArrayFacade):
@@ -174,6 +200,8 @@ class Tracer(ArrayFacade):
         self.is_shared = is_shared  # With the caller or with a view, so that `+=` on it would show elsewhere.
 
     def handle(self, function: Function, args: Sequence[Any], options: Settings) -> Any:
+        for batch in tree.leaves((args, options), Batched):  # A batch holds Tracers, and not the other way round.
+            return batch.handle(function, args, options)
         if function is operator.pow and type(args[1]) is int and args[1] == 2 and self.variable.dtype.kind == "f":
             function, args = operator.mul, (self, self)
         return self.trace.record(function, args, options, fixed_shape=function is np.where and len(args) == 3)
@@ -194,6 +222,8 @@ class Tracer(ArrayFacade):
         if tree.leaves(args, Operand):
             self.refuse("A rule that is differentiated again")
         self.trace.forget_attempt(error)
+        for batch in tree.leaves((args, options), Batched):
+            return batch.call_whole(function, args, options, error)
         is_our_op = not isinstance(function, Guarded) and function.__module__.startswith("minigrad.ops")
         return self.trace.record(function, args, options, fixed_shape=is_our_op)
 
@@ -218,5 +248,5 @@ class Tracer(ArrayFacade):
     @property
     def flags(self) -> Any:
         """Whoever asks may act on the answer, so later calls must lay their inputs out as this one did."""
-        self.trace.reads_memory_order = True
+        self.trace.lineage[0].reads_memory_order = True
         return self.example.flags

@@ -1,0 +1,114 @@
+"""scan: a loop that carries a state. Eagerly it is just that loop; a compiler can trace its step once."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from minigrad import settings, tree
+from minigrad.arrays import Function
+from minigrad.autograd import Tensor, as_tensor
+from minigrad.errors import DTypeError, ShapeError
+from minigrad.transforms.calls import Call, as_data, is_branch, tracing
+
+
+def scan(step: Function, carry: Any, xs: Any = None, length: int | None = None) -> tuple[Any, Any]:
+    """`carry, y = step(carry, x)` for each x along the first axis of `xs`. Returns the last carry and the ys, stacked.
+
+    Each may be a tree, and `xs` and `y` may be None. Without `xs`, give a `length`.
+
+    >>> scan(lambda total, x: (total + x, total), 0.0, [1.0, 2.0, 3.0])[1]
+    array([0., 1., 3.])
+    """
+    call = Call((carry, xs))
+    xs = tree.mapped(lambda x: x if x is None else as_data(x), xs, is_branch)
+    length = _length(xs, length)
+    loop = _Loop(step, carry, xs)
+    carry, inputs = tree.leaves(loop.carry), tree.leaves(xs, Tensor)
+    carry = [leaf for leaf in carry if leaf is not None]
+
+    stacked: list[Any]
+    if not length:  # One step on zeros shows the shapes that the ys would have had.
+        with np.errstate(all="ignore"):
+            ys = loop(carry, [Tensor(np.zeros(x.shape[1:], x.dtype)) for x in inputs])[1]
+        carry, stacked = list(map(as_tensor, carry)), [y[None][:0] for y in ys]
+    elif (compiler := tracing.get()) is None:
+        carry, stacked = unrolled(loop, carry, inputs, length)
+    elif length > 1 and not all(isinstance(leaf, Tensor) for leaf in carry):  # The first step settles their dtypes.
+        carry, first = unrolled(loop, carry, inputs, 1)
+        carry, rest = compiler.scan(loop, carry, [x[1:] for x in inputs], length - 1)
+        stacked = [np.concatenate(pair) for pair in zip(first, rest)]
+    else:
+        carry, stacked = compiler.scan(loop, carry, inputs, length)
+    return call.returned((tree.refilled(loop.carry, carry), tree.refilled(loop.y, stacked)))  # type: ignore[no-any-return]
+
+
+def unrolled(loop: Function, carry: list[Any], xs: list[Tensor], length: int) -> tuple[list[Any], list[Any]]:
+    rows = []
+    for position in range(length):
+        carry, ys = loop(carry, [x[position] for x in xs])
+        rows.append(ys)
+    return carry, [np.stack(column) for column in zip(*rows)]
+
+
+def _length(xs: Any, length: int | None) -> int:
+    found = {} if length is None else {"length": settings.count("length", length, low=0)}
+    for path, x in tree.walk(xs, tree.branches):
+        if isinstance(x, Tensor):
+            if not x.ndim:
+                raise ShapeError(f"xs{tree.subscripts(path)} is one number. scan needs a first axis to go along.")
+            found[f"xs{tree.subscripts(path)}"] = len(x)
+    if len(set(found.values())) != 1:
+        listed = ", ".join(f"{n} for {name}" for name, n in found.items()) or "none"
+        raise ShapeError(f"scan needs one number of steps, but found {listed}. Give xs of one length, or length=.")
+    return next(iter(found.values()))
+
+
+class _Loop:
+    """The user's step, on flat lists of Tensors. It holds the carry and the ys to one form."""
+
+    def __init__(self, step: Function, carry: Any, xs: Any) -> None:
+        self.step, self.xs = step, xs
+        # A Python number stays one for the first step, so that it takes its dtype from what it meets.
+        self.carry = tree.mapped(lambda leaf: leaf if leaf is None or _is_number(leaf) else as_tensor(leaf), carry)
+        self.y: Any = None
+        self._has_run = False
+
+    def __call__(self, carry: list[Any], x: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        result = self.step(tree.refilled(self.carry, map(_own, carry)), tree.refilled(self.xs, map(_own, x)))
+        if type(result) not in (tuple, list) or len(result) != 2:
+            raise DTypeError("scan's step must return (carry, y). With nothing to stack, return (carry, None).")
+        new, y = tree.mapped(lambda leaf: leaf if leaf is None else as_tensor(leaf).copy(), result)
+        self.carry = _in_form(new, self.carry, "carry")
+        self.y, self._has_run = _in_form(y, self.y, "y") if self._has_run else y, True
+        return tree.leaves(self.carry, Tensor), tree.leaves(self.y, Tensor)
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float, bool)
+
+
+def _own(leaf: Any) -> Any:
+    """The step may assign into what it is given."""
+    return leaf if _is_number(leaf) else leaf.copy()
+
+
+def _in_form(new: Any, old: Any, name: str) -> Any:
+    """`new`, with its keys in the order of `old`. Anything else about the two must be the same already."""
+    if tree.is_container(old) or tree.is_container(new) or old is None or new is None:
+        before, after = dict(tree.branches(old) or ()), dict(tree.branches(new) or ())
+        if type(new) is not type(old) or before.keys() != after.keys():
+            raise ShapeError(f"scan's step changes {name} from {_form(old)} to {_form(new)}. Keep one structure.")
+        items = [_in_form(after[key], before[key], f"{name}[{key!r}]") for key in before]
+        return old if old is None else tree.rebuilt(old, items)
+    if new.shape != getattr(old, "shape", ()) or new.dtype != getattr(old, "dtype", new.dtype):
+        error = DTypeError if new.shape == np.shape(old) else ShapeError
+        raise error(f"scan's step changes {name} from {_form(old)} to {_form(new)}. Start from the form that it gives.")
+    return new
+
+
+def _form(value: Any) -> str:
+    if tree.is_container(value):
+        return f"a {type(value).__name__} of {list(value) if isinstance(value, dict) else len(value)}"
+    return f"{value.dtype} of shape {value.shape}" if isinstance(value, Tensor) else repr(value)

@@ -1,0 +1,142 @@
+"""scan against the plain loop, and compiled against eager."""
+
+import numpy as np
+import pytest
+from checking import make
+from numpy.testing import assert_allclose, assert_array_equal
+
+import minigrad as mg
+import minigrad.nn.functional as F
+from minigrad import Tensor, nn, optim
+from minigrad.errors import CompileError, DataError, MinigradError
+
+
+def compiled(f):
+    return mg.compile(f, backend="numpy")
+
+
+BOTH = pytest.mark.parametrize("wrap", [lambda f: f, compiled], ids=["eager", "compiled"])
+
+
+@BOTH
+def test_trees_numbers_and_dtypes_are_as_in_the_loop(wrap):
+    def step(carry, x):
+        carry["last"][0] = x["v"]
+        return {"last": carry["last"], "count": carry["count"] + 1, "sum": carry["sum"] + x["v"]}, (
+            carry["sum"] + x["v"],
+            None,
+        )
+
+    start, xs = np.zeros(1), np.float32([1, 2, 4])
+    carry, (sums, nothing) = wrap(lambda xs: mg.scan(step, {"sum": 0.0, "count": 0, "last": start}, {"v": xs}))(xs)
+    assert_array_equal(sums, np.float32([1, 3, 7]), strict=True)
+    assert (carry["count"], carry["last"].tolist(), nothing, start.tolist()) == (3, [4], None, [0])
+
+
+@BOTH
+@pytest.mark.parametrize("length", [0, 1, 2])
+def test_a_short_scan(wrap, length):
+    carry, ys = wrap(lambda x: mg.scan(lambda c, _: (2 * c, c), x, length=length))(np.ones(3))
+    assert carry.tolist() == [2**length] * 3 and ys.shape == (length, 3)
+
+
+@BOTH
+@pytest.mark.parametrize(
+    ("step", "options", "words"),
+    [
+        (lambda c, x: ({"h": c["h"][:1]}, None), {"length": 3}, r"carry\['h'\] from float64 of shape \(2,\)"),
+        (lambda c, x: ({"h": c["h"].astype(np.float32)}, None), {"length": 3}, r"carry\['h'\].*to float32"),
+        (lambda c, x: ({"g": c["h"]}, None), {"length": 3}, r"carry from a dict of \['h'\]"),
+        (lambda c, x: c, {"length": 3}, r"return \(carry, y\)"),
+        (lambda c, x: (c, x), {}, "found none"),
+        (lambda c, x: (c, x), {"xs": np.ones(2), "length": 3}, "3 for length, 2 for xs"),
+    ],
+)
+def test_a_mistake_is_named(wrap, step, options, words):
+    with pytest.raises(MinigradError, match=words):
+        wrap(lambda h: mg.scan(step, {"h": h}, **options))(np.ones(2))
+
+
+def test_the_step_is_traced_once_whatever_the_length(monkeypatch):
+    def size_of_the_program(length):
+        def loss(w, xs):
+            inner = lambda h, x: (mg.scan(lambda h, _: (np.tanh(w * h + x), None), h, length=length)[0], h)
+            return mg.scan(inner, w, xs)[1].sum()
+
+        second = compiled(mg.grad(mg.grad(loss)))
+        xs = np.linspace(0, 1, length)
+        assert_allclose(second(0.5, xs), second.function(0.5, xs))
+        assert second.eager_calls == 0
+        return len(str(second).splitlines())
+
+    assert size_of_the_program(3) == size_of_the_program(12)
+
+
+def test_a_recurrent_network_with_dropout_trains_alike_eager_and_compiled():
+    noisy = make(lambda h: np.asarray(h) * mg.generator().normal(1, 0.1), lambda g, out, h: g * out.sum())
+
+    def trained(wrap):
+        mg.manual_seed(0)
+        table, cell = nn.Embedding(5, 3), nn.GRUCell(3, 4)
+        optimizer = optim.SGD([*table.parameters(), *cell.parameters()], lr=0.1)
+
+        @wrap
+        def train(tokens):
+            gain = cell.weight_hh.sum()  # Made outside, from a parameter that the step uses too.
+
+            def step(h, token):
+                h = mg.scan(lambda h, _: (F.dropout(h, 0.2), None), cell(table(token), h), length=2)[0]
+                return noisy(h) * mg.generator().random(), (h * gain).sum()
+
+            optimizer.zero_grad()
+            loss = (mg.scan(step, np.zeros((2, 4), np.float32), tokens)[1] ** 2).mean()
+            loss.backward()
+            optimizer.step()
+            return loss
+
+        losses = [train(np.arange(12).reshape(6, 2) * k % 5).item() for k in range(1, 4)]
+        with pytest.raises(DataError, match="index 5"):
+            train(np.arange(12).reshape(6, 2) % 6)
+        return train, [*losses, *table.weight.numpy().flat, *cell.weight_hh.numpy().flat, mg.generator().random()]
+
+    train, found = trained(compiled)
+    assert_allclose(found, trained(lambda f: f)[1], 1e-4, 1e-6)
+    assert train.eager_calls == 1 and str(train).count("run_loop") == 4
+
+
+def test_draws_under_vmap_in_a_compiled_scan_match_eager():
+    walk = mg.vmap(lambda x: mg.scan(lambda c, _: (c + mg.generator().normal(), c), x, length=4)[1])
+    results = []
+    for f in (walk, compiled(walk)):
+        mg.manual_seed(0)
+        results.append(f(np.zeros(3)))
+    assert_array_equal(*results)
+    assert len(set(results[0][:, 1])) == 3
+
+
+def test_a_step_that_cannot_be_traced_once_is_unrolled():
+    total = Tensor(np.zeros(1))
+
+    def run(x):
+        scales = iter([1, 2, 3])
+        mg.scan(lambda c, each: (c, total.__iadd__(each)), x, x)
+        chosen = mg.scan(lambda c, i: (c * 2 if i > 0 else c, None), x, np.arange(3))[0]
+        return mg.scan(lambda c, _: (c * next(scales), None), chosen, length=3)[0]
+
+    assert compiled(run)(np.ones(3)).tolist() == [24] * 3 and total.item() == 3
+
+
+def test_a_compiled_step_may_not_change_pythons_own_state():
+    def run(x):
+        count = 0
+
+        def step(c, _):
+            nonlocal count
+            count += 1
+            return c * count, None
+
+        return mg.scan(step, x, length=3)[0]
+
+    assert run(np.ones(())) == 6
+    with pytest.raises(CompileError, match="Put that in the carry"):
+        compiled(run)(np.ones(()))
