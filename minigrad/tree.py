@@ -59,7 +59,9 @@ def leaves(tree: Any, kind: Any = object, is_branch: Test = is_container) -> lis
 def refilled(tree: Any, items: Iterable[Any]) -> Any:
     """The same tree, with these items in turn for its leaves. None stands for no leaf, and stays."""
     remaining = iter(items)
-    return mapped(lambda leaf: leaf if leaf is None else next(remaining), tree)
+    if not is_container(tree):
+        return tree if tree is None else next(remaining)
+    return rebuilt(tree, [refilled(item, remaining) for _, item in branches(tree) or ()])
 
 
 def walk(

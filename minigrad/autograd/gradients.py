@@ -14,6 +14,7 @@ from minigrad.autograd.graph import Node, ancestry, backpropagate, between
 from minigrad.autograd.leaves import Leaf
 from minigrad.autograd.mode import grad_mode, recording_rules
 from minigrad.autograd.tensor import Tensor, wrap
+from minigrad.autograd.views import View
 from minigrad.errors import GraphError, ShapeError
 from minigrad.ops.op import op
 from minigrad.ops.operand import plain
@@ -126,6 +127,13 @@ def retire(variables: Iterable[Tensor]) -> None:
 
 def node_of(tensor: Tensor) -> Node | None:
     return tensor._node
+
+
+def separate(tensor: Tensor) -> Tensor:
+    """As `tensor.copy()`, but with no new node where none is needed."""
+    values, node = tensor._storage, tensor._node
+    is_simple = type(values) is np.ndarray and values.flags.c_contiguous and type(node) is not Leaf
+    return wrap(values, node) if is_simple and not (type(tensor) is View and tensor._is_outdated()) else tensor.copy()
 
 
 def rebind(target: Tensor, source: Tensor) -> None:

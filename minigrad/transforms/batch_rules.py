@@ -58,17 +58,14 @@ def _view(values: Array, x: Batched, levels: Levels | None = None) -> Batched:
 )
 def _elementwise(function: Function, *args: Any, **options: Any) -> Any:
     given = (*args, *options.values())
-    levels, ndim = levels_of(*given), max([_ndim(arg) for arg in given])
-
-    def opened(arg: Any) -> Any:
-        return aligned(arg, levels, ndim) if type(arg) is Batched else arg
-
-    result = guard.call(function, list(map(opened, args)), {name: opened(value) for name, value in options.items()})
+    levels, ndim = levels_of(*given), max(map(_ndim, given))
+    opened = [aligned(arg, levels, ndim) if type(arg) is Batched else arg for arg in given]
+    result = guard.call(function, opened[: len(args)], options and dict(zip(options, opened[len(args) :])))
     return tuple([Batched(part, levels) for part in result]) if type(result) is tuple else Batched(result, levels)
 
 
 def _ndim(value: Any) -> int:
-    return np.ndim(value) if type(value) in (list, tuple) else value.ndim if isinstance(value, np.ndarray) else 0
+    return np.ndim(value) if type(value) in (list, tuple) else getattr(value, "ndim", 0)
 
 
 @rule(np.where)

@@ -158,11 +158,11 @@ def _agrees_with_a_backward_pass(jacobians: list[Tensor], out: Tensor, variables
 
 def _for_unit_arrays(function: Callable[[Any], list[Tensor]], like: Tensor, at_once: int) -> list[Any]:
     """The function's results for each array of this shape that has a single 1, stacked."""
-    if like.size == 1:
+    if like.size == 1:  # As for the first half of a Hessian, whose second half then works on plain arrays.
         return [each[None] for each in function(np.ones(like.shape, like.dtype))]
     chunks = []
     for start in range(0, like.size, at_once):
         units = np.eye(min(at_once, like.size - start), like.size, start, like.dtype).reshape(-1, *like.shape)
         with Level(len(units)) as level:
             chunks.append([expose(each, level=level) for each in function(hide(units, level=level))])
-    return [np.concatenate(parts) for parts in zip(*chunks)]
+    return [np.concatenate(parts) if len(parts) > 1 else parts[0] for parts in zip(*chunks)]

@@ -9,6 +9,7 @@ import numpy as np
 from minigrad import settings, tree
 from minigrad.arrays import Function
 from minigrad.autograd import Tensor, as_tensor
+from minigrad.autograd.gradients import separate
 from minigrad.errors import DTypeError, ShapeError
 from minigrad.transforms.calls import Call, as_data, is_branch, tracing
 
@@ -73,16 +74,18 @@ class _Loop:
         # A Python number stays one for the first step, so that it takes its dtype from what it meets.
         self.carry = tree.mapped(lambda leaf: leaf if leaf is None or _is_number(leaf) else as_tensor(leaf), carry)
         self.y: Any = None
-        self._has_run = False
+        self._has_run, self._has_numbers = False, True
 
     def __call__(self, carry: list[Any], x: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         result = self.step(tree.refilled(self.carry, map(_own, carry)), tree.refilled(self.xs, map(_own, x)))
         if type(result) not in (tuple, list) or len(result) != 2:
             raise DTypeError("scan's step must return (carry, y). With nothing to stack, return (carry, None).")
-        new, y = tree.mapped(lambda leaf: leaf if leaf is None else as_tensor(leaf).copy(), result)
-        self.carry = _in_form(new, self.carry, "carry")
-        self.y, self._has_run = _in_form(y, self.y, "y") if self._has_run else y, True
-        return tree.leaves(self.carry, Tensor), tree.leaves(self.y, Tensor)
+        if not self._has_run:
+            self.y, self._has_run = tree.mapped(lambda leaf: leaf if leaf is None else as_tensor(leaf), result[1]), True
+        carry, ys = _leaves_in_form(result[0], self.carry, ("carry",)), _leaves_in_form(result[1], self.y, ("y",))
+        if self._has_numbers:
+            self.carry, self._has_numbers = tree.refilled(self.carry, carry), False
+        return carry, ys
 
 
 def _is_number(value: Any) -> bool:
@@ -91,21 +94,27 @@ def _is_number(value: Any) -> bool:
 
 def _own(leaf: Any) -> Any:
     """The step may assign into what it is given."""
-    return leaf if _is_number(leaf) else leaf.copy()
+    return leaf if _is_number(leaf) else separate(leaf)
 
 
-def _in_form(new: Any, old: Any, name: str) -> Any:
-    """`new`, with its keys in the order of `old`. Anything else about the two must be the same already."""
-    if tree.is_container(old) or tree.is_container(new) or old is None or new is None:
+def _leaves_in_form(new: Any, old: Any, path: tree.Path) -> list[Tensor]:
+    """The leaves of `new`, in the order of those of `old`. The two must have one structure, shapes and dtypes."""
+    if old is None and new is None:
+        return []
+    if old is None or new is None or tree.is_container(old) or tree.is_container(new):
         before, after = dict(tree.branches(old) or ()), dict(tree.branches(new) or ())
         if type(new) is not type(old) or before.keys() != after.keys():
-            raise ShapeError(f"scan's step changes {name} from {_form(old)} to {_form(new)}. Keep one structure.")
-        items = [_in_form(after[key], before[key], f"{name}[{key!r}]") for key in before]
-        return old if old is None else tree.rebuilt(old, items)
+            raise ShapeError(f"{_change(path, old, new)}. Keep one structure.")
+        return [leaf for key in before for leaf in _leaves_in_form(after[key], before[key], (*path, key))]
+    new = as_tensor(new)
     if new.shape != getattr(old, "shape", ()) or new.dtype != getattr(old, "dtype", new.dtype):
         error = DTypeError if new.shape == np.shape(old) else ShapeError
-        raise error(f"scan's step changes {name} from {_form(old)} to {_form(new)}. Start from the form that it gives.")
-    return new
+        raise error(f"{_change(path, old, new)}. Start from the form that it gives.")
+    return [separate(new)]
+
+
+def _change(path: tree.Path, old: Any, new: Any) -> str:
+    return f"scan's step changes {path[0]}{tree.subscripts(path[1:])} from {_form(old)} to {_form(new)}"
 
 
 def _form(value: Any) -> str:

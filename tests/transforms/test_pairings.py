@@ -45,7 +45,10 @@ TRANSFORMS = {
     "grad": (lambda f: mg.grad(lambda x: f(x) @ V), lambda f: lambda x: V @ rows(f)(x)),
     "vjp": (lambda f: lambda x: mg.vjp(f, x)[1](x * V)[0], lambda f: lambda x: (x * V) @ rows(f)(x)),
     "jvp": (lambda f: lambda x: mg.jvp(f, (x,), (x * V,))[1], lambda f: lambda x: rows(f)(x) @ (x * V)),
-    "jacobian": (lambda f: lambda x: mg.jacobian(f)(x) @ V, lambda f: lambda x: rows(f)(x) @ V),
+    "jacobian": (
+        lambda f: lambda x: mg.jacobian(f)(x) @ V,
+        lambda f: lambda x: rows(f)(x) @ V,
+    ),
     "vmap": (
         lambda f: lambda x: V @ mg.vmap(lambda row: f(row) * x)(np.stack([x, x * V])),
         lambda f: lambda x: V @ np.stack([f(x) * x, f(x * V) * x]),

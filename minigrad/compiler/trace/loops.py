@@ -123,7 +123,8 @@ def _traced(
         new, ys = without_shared_writes(lambda: step(carry, xs))
         if trace.errors:
             raise trace.errors[0][1]
-        new = [spread(leaf, levels=levels_of(old)) for leaf, old in zip(new, carry)]
+        # Each result gets a node of its own, even if it is just something that was captured.
+        new, ys = [spread(leaf, levels=levels_of(old)) for leaf, old in zip(new, carry)], [y.copy() for y in ys]
     leaves, captured = _cut_loose([each._node for each in (*new, *ys) if each._node], trace, start)
     return Body(trace, 0, carry, xs, leaves, new, ys, [*carry, *_unrepeatable(trace, 0)]), captured
 
