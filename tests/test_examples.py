@@ -65,6 +65,7 @@ def test_transformer(run, tmp_path):
     assert run("transformer.py", "text", "--steps", "80").count("the δ rule goes downhill.") > 5
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "arguments", [["neuron.py", "--epochs", "1"], ["neuron.py", "--help"], ["pinn.py", "--epochs", "1"]]
 )

@@ -2,9 +2,18 @@
 
 # Views are Tensors, and Tensors make views. Importing this file first lets each name the other.
 import minigrad.autograd.views  # noqa: F401
-from minigrad.autograd.gradients import grad
+from minigrad.autograd.gradients import borrowed_values, grad
 from minigrad.autograd.leaves import apply_update, gradient_to_apply
 from minigrad.autograd.mode import is_grad_enabled, no_grad
 from minigrad.autograd.tensor import Tensor, as_tensor
 
-__all__ = ["Tensor", "apply_update", "as_tensor", "grad", "gradient_to_apply", "is_grad_enabled", "no_grad"]
+__all__ = [
+    "Tensor",
+    "apply_update",
+    "as_tensor",
+    "borrowed_values",
+    "grad",
+    "gradient_to_apply",
+    "is_grad_enabled",
+    "no_grad",
+]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.arrays import Array
-from minigrad.autograd import diagnose, saving
+from minigrad.autograd import diagnose, journal, saving
 from minigrad.autograd.graph import Node, ancestry, backpropagate, between
 from minigrad.autograd.leaves import Leaf
 from minigrad.autograd.mode import grad_mode, recording_rules
@@ -144,6 +144,8 @@ def rebind(target: Tensor, source: Tensor) -> None:
 @contextlib.contextmanager
 def borrowed_values(pairs: Sequence[tuple[Tensor, Tensor]]) -> Iterator[None]:
     """Each target stands for its source for a while, and then is as it was."""
+    for target, _ in pairs:
+        journal.note_write(target)
     before = [(target, wrap(target._storage, target._node)) for target, _ in pairs]
 
     def rebind_all(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from minigrad import tree
-from minigrad.autograd import Tensor, as_tensor
-from minigrad.autograd.gradients import borrowed_values
+from minigrad.autograd import Tensor, as_tensor, borrowed_values
 from minigrad.errors import SettingError, ShapeError
 from minigrad.nn.module import Module, saved_tensors
 from minigrad.ops import holds, plain

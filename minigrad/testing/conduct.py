@@ -54,7 +54,7 @@ def vmap_fault(point: Point) -> Fault | None:
     for node in {node.op: node for node in point.nodes() if not node.op.built_in}.values():
         moving = tuple(position for position, parent in enumerate(node.parents) if parent)
         examples = [
-            [f(x) if i in moving else x for i, x in enumerate(node.inputs)] for f in (np.array, np.flip, np.abs)
+            [f(x) if i in moving else x for i, x in enumerate(node.inputs)] for f in (np.array, np.flip, _nearby)
         ]
 
         def both(*args: Any, node: Node = node, moving: tuple[int, ...] = moving) -> Any:
@@ -73,6 +73,11 @@ def vmap_fault(point: Point) -> Fault | None:
             cause = f"{node.op.name} keeps state between calls, or looks at the type or the memory of its arguments"
             return Fault("results under mg.vmap differ from those of a loop", cause)
     return None
+
+
+def _nearby(x: Array) -> Array:
+    """Away from 0, where many rules agree by chance, and on the side of it where most functions are defined."""
+    return abs(x) / 2 + 0.3
 
 
 def _are_close(these: list[Array], those: list[Array], rtol: float) -> bool:

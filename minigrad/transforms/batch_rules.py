@@ -68,6 +68,18 @@ def _ndim(value: Any) -> int:
     return np.ndim(value) if type(value) in (list, tuple) else getattr(value, "ndim", 0)
 
 
+@rule(np.full_like)
+def _full_like(function: Function, a: Batched, fill_value: Any, dtype: Any = None) -> Any:
+    if not levels_of(fill_value):
+        return np.full_like(a.example, fill_value, dtype)
+    return np.broadcast_to(fill_value, a.shape).astype(dtype or a.dtype)
+
+
+@rule(np.real, np.imag)
+def _part(function: Function, x: Batched) -> Any:
+    return _view(function(x.values), x)
+
+
 @rule(np.where)
 def _where(function: Function, condition: Array, x: Array, y: Array) -> Any:
     return _elementwise(function, condition, x, y)

@@ -43,7 +43,10 @@ Levels = tuple[Level, ...]  # Always oldest first.
 open_levels: ContextVar[Levels] = ContextVar("open_levels", default=())
 
 _REWRITES = {
-    "Conversion to an ndarray": "Leave out np.asarray and .numpy(). To index an array with it, make that a Tensor.",
+    "Conversion to an ndarray": (
+        "Leave out np.asarray and .numpy(), and write np.stack([a, b]) for np.array([a, b]). "
+        "To index an array with it, make that a Tensor."
+    ),
     "Writing into an ndarray": "Write `a = a + x` rather than `a += x`, or work on a Tensor.",
     "Assignment into an ndarray": "Assign into a Tensor instead.",
 }
@@ -76,7 +79,7 @@ class Batched(ArrayFacade):
     def handle(self, function: Function, args: Sequence[Any], options: Settings) -> Any:
         if (rule := batch_rules.rule_for(function)) is not None:
             # A rule covers the usual calls. For any other, and for a mistake, one example gives NumPy's own answer.
-            with contextlib.suppress(TypeError, ValueError, IndexError):
+            with contextlib.suppress(TypeError, ValueError, IndexError, AttributeError):
                 return rule(function, *args, **options)
         return one_by_one(self.levels[-1], function, args, options)
 

@@ -39,7 +39,7 @@ def scan(step: Function, carry: Any, xs: Any = None, length: int | None = None) 
     elif length > 1 and not all(isinstance(leaf, Tensor) for leaf in carry):  # The first step settles their dtypes.
         carry, first = unrolled(loop, carry, inputs, 1)
         carry, rest = compiler.scan(loop, carry, [x[1:] for x in inputs], length - 1)
-        stacked = [np.concatenate(pair) for pair in zip(first, rest)]
+        stacked = [np.concatenate(pair, dtype=pair[1].dtype) for pair in zip(first, rest)]
     else:
         carry, stacked = compiler.scan(loop, carry, inputs, length)
     return call.returned((tree.refilled(loop.carry, carry), tree.refilled(loop.y, stacked)))  # type: ignore[no-any-return]
@@ -50,7 +50,7 @@ def unrolled(loop: Function, carry: list[Any], xs: list[Tensor], length: int) ->
     for position in range(length):
         carry, ys = loop(carry, [x[position] for x in xs])
         rows.append(ys)
-    return carry, [np.stack(column) for column in zip(*rows)]
+    return carry, [np.stack(column, dtype=column[-1].dtype) for column in zip(*rows)]
 
 
 def _length(xs: Any, length: int | None) -> int:
@@ -71,21 +71,24 @@ class _Loop:
 
     def __init__(self, step: Function, carry: Any, xs: Any) -> None:
         self.step, self.xs = step, xs
-        # A Python number stays one for the first step, so that it takes its dtype from what it meets.
-        self.carry = tree.mapped(lambda leaf: leaf if leaf is None or _is_number(leaf) else as_tensor(leaf), carry)
-        self.y: Any = None
-        self._has_run, self._has_numbers = False, True
+        self.carry, self.y, self._steps = _as_tensors_or_numbers(carry), None, 0
 
     def __call__(self, carry: list[Any], x: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         result = self.step(tree.refilled(self.carry, map(_own, carry)), tree.refilled(self.xs, map(_own, x)))
         if type(result) not in (tuple, list) or len(result) != 2:
             raise DTypeError("scan's step must return (carry, y). With nothing to stack, return (carry, None).")
-        if not self._has_run:
-            self.y, self._has_run = tree.mapped(lambda leaf: leaf if leaf is None else as_tensor(leaf), result[1]), True
+        if not self._steps:
+            self.y = _as_tensors_or_numbers(result[1])
         carry, ys = _leaves_in_form(result[0], self.carry, ("carry",)), _leaves_in_form(result[1], self.y, ("y",))
-        if self._has_numbers:
-            self.carry, self._has_numbers = tree.refilled(self.carry, carry), False
+        if self._steps < 2:  # By now each number has met its dtype: the carry's in one step, and a y's in two.
+            self.carry, self.y = tree.refilled(self.carry, carry), tree.refilled(self.y, ys) if self._steps else self.y
+        self._steps += 1
         return carry, ys
+
+
+def _as_tensors_or_numbers(values: Any) -> Any:
+    """A Python number stays one for now, so that it takes its dtype from what it meets."""
+    return tree.mapped(lambda leaf: leaf if leaf is None or _is_number(leaf) else as_tensor(leaf), values)
 
 
 def _is_number(value: Any) -> bool:
@@ -107,8 +110,9 @@ def _leaves_in_form(new: Any, old: Any, path: tree.Path) -> list[Tensor]:
             raise ShapeError(f"{_change(path, old, new)}. Keep one structure.")
         return [leaf for key in before for leaf in _leaves_in_form(after[key], before[key], (*path, key))]
     new = as_tensor(new)
-    if new.shape != getattr(old, "shape", ()) or new.dtype != getattr(old, "dtype", new.dtype):
-        error = DTypeError if new.shape == np.shape(old) else ShapeError
+    shape, dtype = ((), np.result_type(old, new.dtype)) if _is_number(old) else (old.shape, old.dtype)
+    if new.shape != shape or new.dtype != dtype:
+        error = DTypeError if new.shape == shape else ShapeError
         raise error(f"{_change(path, old, new)}. Start from the form that it gives.")
     return [separate(new)]
 

@@ -331,6 +331,7 @@ def test_a_users_own_op_layer_and_optimizer_compile(compile):
     assert step.eager_calls == 0
 
 
+@pytest.mark.sweep
 def test_convolution_attention_and_second_derivatives_compile(compile):
     def results(wrap):
         mg.manual_seed(0)
@@ -521,6 +522,7 @@ def test_threads_that_trace_at_once_each_get_their_own_result():
     assert_allclose(found, [losses(lambda step: step)] * 8, rtol=1e-5)
 
 
+@pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_ctrl_c_at_any_point_of_a_first_call_leaves_a_whole_step_or_none():
     def state_after(interrupt_at):

@@ -11,6 +11,8 @@ import minigrad.nn.functional as F
 from minigrad import nn
 from minigrad.testing import check_gradients, check_module, strategies
 
+pytestmark = pytest.mark.sweep
+
 
 def softplus(rule):
     return make(lambda x, *, beta=1.0: np.logaddexp(0, beta * x) / beta, rule)

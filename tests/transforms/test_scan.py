@@ -1,5 +1,8 @@
 """scan against the plain loop, and compiled against eager."""
 
+from collections import deque
+from functools import partial
+
 import numpy as np
 import pytest
 from checking import make
@@ -140,3 +143,54 @@ def test_a_compiled_step_may_not_change_pythons_own_state():
     assert run(np.ones(())) == 6
     with pytest.raises(CompileError, match="Put that in the carry"):
         compiled(run)(np.ones(()))
+
+
+class Slotted:
+    __slots__ = ("value",)
+
+
+def halved(state, c, _):
+    state[0] = state[0] / 2
+    return c + state[0], None
+
+
+def holding_a_slot(x):
+    box = Slotted()
+    box.value = x
+    return lambda c, _: (c + box.value, setattr(box, "value", box.value / 2))
+
+
+def holding_a_queue(x):
+    queue = deque([1, 2, 3])
+    return lambda c, _: (c + queue.popleft(), None)
+
+
+def adding_in_place(x):
+    total = x + 1
+    return lambda c, _: (c + total.__iadd__(1), None)
+
+
+@pytest.mark.parametrize("build", [lambda x: partial(halved, [x]), holding_a_slot, holding_a_queue, adding_in_place])
+def test_state_is_seen_wherever_a_step_keeps_it(build):
+    with pytest.raises(CompileError, match="Put that in the carry"):
+        compiled(lambda x: mg.scan(build(x), x, length=3)[0])(np.ones(2))
+
+
+@BOTH
+@pytest.mark.parametrize("start", [0, 0.0])
+def test_a_python_number_that_is_stacked_takes_the_dtype_of_the_rest(wrap, start):
+    sums = wrap(lambda xs: mg.scan(lambda c, x: (c + x, c), start, xs)[1])(np.float32([1, 2, 4]))
+    assert_array_equal(sums, np.float32([0, 1, 3]), strict=True)
+
+
+def test_a_carry_that_the_gradient_does_not_need_may_have_an_infinite_slope():
+    def loss(w):
+        def step(carry, _):
+            h, clock, _ = carry
+            return (h * w + np.sqrt(clock) * w, clock + 1, np.sqrt(h * 0)), None
+
+        return mg.scan(step, (w, np.zeros(()), np.zeros(())), length=3)[0][0]
+
+    for derivative in (mg.grad(loss), mg.hessian(loss)):
+        program = compiled(derivative)
+        assert program(0.5) == pytest.approx(derivative(0.5)) and program.eager_calls == 0

@@ -52,6 +52,7 @@ def pulled(f, moving):
     return lambda *args: np.concatenate(mg.grad(weighed(f), moving)(*args), axis=None)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::minigrad.errors.BroadcastWarning")
 @settings(max_examples=settings().max_examples // 5)
@@ -280,3 +281,13 @@ def test_a_write_through_views_that_each_example_chose(wrap):
     expected = np.ones((2, 3, 2, 2))
     expected[[0, 1], [2, 0]] = np.eye(2)
     assert_array_equal(wrap(mg.vmap(f))(np.ones((2, 3, 2, 2)), np.array([2, 0])), expected)
+
+
+def test_an_ensemble_with_batch_norm_leaves_the_model_as_it_was():
+    model, x = nn.BatchNorm1d(2), normal(3, 4, 2).astype(np.float32)
+    before = model.state_dict()
+    states = {key: np.stack([values + k for k in range(3)]) for key, values in before.items()}
+    found = mg.vmap(lambda state, x: nn.functional_call(model, state, x))(states, x)
+    for key, values in model.state_dict().items():
+        assert_array_equal(values, before[key], strict=True)
+    assert_same(found[0], model(x[0]))

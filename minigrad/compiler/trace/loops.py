@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import gc
 import operator
 import types
 from collections.abc import Iterator, Sequence
@@ -24,7 +26,7 @@ from minigrad.compiler.trace.tracer import Trace, Tracer, symbolic
 from minigrad.errors import CompileError
 from minigrad.ops.op import op
 from minigrad.ops.operand import Unsaved, plain
-from minigrad.ops.stand_in import every_value
+from minigrad.ops.stand_in import StandIn, every_value
 from minigrad.transforms.batched import levels_of, moved, open_levels, spread, with_levels
 from minigrad.transforms.scan import unrolled
 
@@ -77,28 +79,32 @@ def scan(outer: Trace, step: Any, carry: list[Any], xs: list[Tensor], length: in
     return results[: len(carry)], results[len(carry) :]
 
 
-def _reachable_state(step: Function) -> list[Any] | None:
+def _reachable_state(step: Function) -> list[_Identity] | None:
     """Enough to tell whether Python's own state has changed. None if there is an iterator, which hides that."""
+    unvisited: list[Any] = [step]
+    found, seen = [], set()
+    while unvisited:
+        found.append(_Identity(value := unvisited.pop()))
+        if id(value) in seen or isinstance(value, _OPAQUE):
+            continue
+        if isinstance(value, Iterator):
+            return None
+        seen.add(id(value))
+        if isinstance(value, types.FunctionType):  # Its globals are guarded with those of the whole function.
+            unvisited += [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
+        else:
+            unvisited += [getattr(value, "__dict__", None), *gc.get_referents(value)]
+    return found
 
-    def inside(value: Any) -> tree.Branches:
-        if isinstance(value, types.FunctionType):
-            return enumerate([*(value.__closure__ or ()), value.__defaults__])
-        if isinstance(value, types.CellType):
-            return [(0, value.cell_contents)] if value != types.CellType() else None
-        if isinstance(value, types.MethodType):
-            return enumerate([value.__self__, value.__func__])
-        is_object = hasattr(value, "__dict__") and not isinstance(value, type | types.ModuleType | Tensor)
-        return tree.branches(value) or (vars(value).items() if is_object else None)
 
-    found = [value for _, value in tree.walk(step, inside) if type(value) is not Tracer]
-    if any(isinstance(value, Iterator) for value in found):
-        return None
-    return [_Identity(value) for value in found]
+_OPAQUE = (type, types.ModuleType, type(functools.cache(abs)), Tensor, StandIn)
 
 
 class _Identity:
     def __init__(self, value: Any) -> None:
-        self.value, self.contents = value, value.tobytes() if type(value) is np.ndarray else None
+        # `+=` changes an array's bytes, or a Tracer's variable.
+        self.value = value
+        self.contents = value.tobytes() if type(value) is np.ndarray else id(symbolic(every_value(value)))
 
     def __eq__(self, other: Any) -> bool:
         return self.value is other.value and self.contents == other.contents
@@ -126,6 +132,13 @@ def _traced(
         # Each result gets a node of its own, even if it is just something that was captured.
         new, ys = [spread(leaf, levels=levels_of(old)) for leaf, old in zip(new, carry)], [y.copy() for y in ys]
     leaves, captured = _cut_loose([each._node for each in (*new, *ys) if each._node], trace, start)
+    # A carry such as a clock may never meet anything that needs a gradient.
+    sources = [_ancestors([leaf]) for leaf in new]
+    active = {x._node for x in (*xs, *leaves, *(a for a, b in zip(carry, given_carry) if b.requires_grad))}
+    for _ in carry:
+        active |= {leaf._node for leaf, nodes in zip(carry, sources) if not active.isdisjoint(nodes)}
+    for leaf in carry:
+        leaf.requires_grad = leaf.requires_grad and leaf._node in active
     return Body(trace, 0, carry, xs, leaves, new, ys, [*carry, *_unrepeatable(trace, 0)]), captured
 
 
@@ -214,9 +227,9 @@ def _loop_rule(g: Outputs, out: Any, *inputs: Array, body: Body, length: int, is
     """Go through the steps backwards. Carry the gradient of the carry, and the sums for what is captured."""
     trace, count, is_recorded = body.trace, len(body.carry), isinstance(out, Tensor)
     stacked, first_captured = [*body.ys, *body.saved], count + len(body.xs)
-    floats = [i for i, leaf in enumerate(body.carry) if leaf.requires_grad]
     moving = [i for i, x in enumerate(body.xs) if x.requires_grad]
     used = [i for i, y in enumerate(stacked) if count + i in g.parts and y.requires_grad]
+    floats = _carries_that_matter(body, g, [stacked[i] for i in used])
 
     def starting(like: Tensor, value: Array = None) -> Array:
         value = np.zeros(like.shape, like.dtype) if value is None else value
@@ -238,10 +251,27 @@ def _loop_rule(g: Outputs, out: Any, *inputs: Array, body: Body, length: int, is
 
     kept = [output(out, position=count + len(body.ys) + i) for i in range(len(body.saved))]
     given_xs = [*inputs[count:first_captured], *kept, *given_g]
-    given_xs = [value if x.requires_grad else plain(value) for x, value in zip(xs, given_xs)]
+    reached = _ancestors([*new, *backwards.ys])
+    given_xs = [value if x._node in reached else plain(value) for x, value in zip(xs, given_xs)]
     results = _looped(backwards, [*given_carry, *given_xs, *inputs[first_captured:]], length, not is_reversed)
     positions = [*floats, *range(first_captured, len(inputs)), *(count + i for i in moving)]
-    return list(map(dict(zip(positions, results)).get, range(len(inputs))))
+    shares = dict(zip(positions, results))
+    return [shares[i] if i in shares else np.zeros(x.shape, x.dtype) for i, x in enumerate(inputs)]
+
+
+def _ancestors(tensors: list[Tensor]) -> set[Node]:
+    return set(ancestry(tensor._node for tensor in tensors if tensor._node))
+
+
+def _carries_that_matter(body: Body, g: Outputs, ys: list[Tensor]) -> list[int]:
+    """The others would get a gradient of 0, and 0 times an infinite slope is NaN."""
+    found: list[int] = []
+    while True:
+        reached = _ancestors([*ys, *(body.new_carry[i] for i in found)])
+        more = [i for i, x in enumerate(body.carry) if x.requires_grad and (i in g.parts or x._node in reached)]
+        if more == found:
+            return found
+        found = more
 
 
 loop.defvjp_joint(_loop_rule)
@@ -253,6 +283,8 @@ users_loop.built_in = False
 
 def _pulled_back(roots: list[Tensor], seeds: list[Tensor], variables: list[Any], is_recorded: bool) -> list[Tensor]:
     """Unlike `gradients`, this does not look for NaN at each step. Whoever started the backward pass does that once."""
+    if not variables:
+        return []
     starts = [(root._node, seed if is_recorded else plain(seed)) for root, seed in zip(roots, seeds) if root._node]
     within = between([x._node for x in variables], [node for node, _ in starts])
     found = dict(backpropagate(starts, within, rejoined if is_recorded else None))
