@@ -53,7 +53,7 @@ def _mapped(f: Function, in_axes: Any, out_axes: Any, /, *args: Any, **options: 
         lengths[name] = len(batch)
         return _Examples(batch)
 
-    given = _with_axes(batch_first, list(args), in_axes, "args", lambda value: is_branch(value), is_root=True)
+    given = _with_axes(batch_first, list(args), in_axes, "args", is_branch, is_root=True)
     if len(set(lengths.values())) != 1:
         found = ", ".join(f"{length} in {name}" for name, length in lengths.items()) or "nothing to map"
         raise ShapeError(f"vmap needs one number of examples, but found {found}. Give in_axes=None for what is shared.")

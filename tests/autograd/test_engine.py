@@ -11,22 +11,13 @@ import weakref
 import numpy as np
 import pandas as pd
 import pytest
+from checking import gradient, leaf
 
 import minigrad as mg
 import minigrad.nn.functional as F
 from minigrad import Tensor, nn, optim
 from minigrad.errors import GraphError, ShapeError, UnsupportedError
 from minigrad.ops import plain
-
-
-def leaf(values, dtype=float):
-    return Tensor(values, requires_grad=True, dtype=dtype)
-
-
-def gradient(f, values):
-    x = leaf(values)
-    f(x).backward()
-    return x.grad.tolist()
 
 
 @pytest.fixture

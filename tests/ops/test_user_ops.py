@@ -5,21 +5,11 @@ import sys
 
 import numpy as np
 import pytest
+from checking import gradient, leaf
 from numpy.testing import assert_allclose
 
 import minigrad as mg
-from minigrad import Tensor
 from minigrad.errors import DTypeError, GraphError, ShapeError
-
-
-def leaf(values, dtype=float):
-    return Tensor(values, requires_grad=True, dtype=dtype)
-
-
-def gradient(f, values):
-    x = leaf(values)
-    f(x).backward()
-    return x.grad.tolist()
 
 
 class TestUserOps:
