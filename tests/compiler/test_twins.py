@@ -20,7 +20,7 @@ from minigrad import nn, optim
 from minigrad.errors import GraphError, MinigradError
 from minigrad.randomness import drawing_from
 
-BACKENDS = pytest.mark.parametrize("backend", ["numpy", "numba"])
+BACKENDS = pytest.mark.parametrize("backend", ["numpy", pytest.param("numba", marks=pytest.mark.sweep)])
 
 
 def share_of_examples(backend, numpy, numba):
@@ -146,7 +146,7 @@ def test_twins_stay_together_through_every_kind_of_change(backend):
     run_state_machine_as_test(lambda: Twins(backend), settings=budget)
 
 
-@pytest.mark.parametrize("backend", ["numpy", pytest.param("numba", marks=pytest.mark.sweep)])
+@BACKENDS
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::minigrad.errors.BroadcastWarning")
 def test_every_op_and_its_gradient_match_eager_in_a_generated_expression(name, backend):

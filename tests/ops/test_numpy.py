@@ -37,8 +37,9 @@ def test_the_value_shape_and_dtype_are_numpys(name, data):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_first_and_second_derivatives(name, seed):
-    check_gradients(*CASES[name], order=2, seed=seed, examples=30)
+@pytest.mark.parametrize(("order", "examples"), [(1, 12), pytest.param(2, 30, marks=pytest.mark.sweep)])
+def test_derivatives(name, order, examples, seed):
+    check_gradients(*CASES[name], order=order, seed=seed, examples=examples)
 
 
 @pytest.mark.parametrize("size", [300, 5000])
