@@ -56,6 +56,7 @@ LAYERS = [
     (nn.Softplus(2, 3), (3,)),
     (nn.Sequential(nn.Linear(3, 2), nn.Dropout(0.3), nn.Flatten()), (2, 3)),
     (nn.Embedding(4, 2), S.labels((2, 3), 4)),
+    (nn.Embedding(4, 2, padding_idx=0), S.labels((2, 3), 4)),
     (nn.Conv1d(2, 2, 2, padding="same", dilation=3), (2, 3)),
     (nn.Conv2d(2, 4, (2, 3), stride=2, padding=1, groups=2), (2, 3, 2)),
     (nn.MaxPool2d(2, stride=1, padding=1), (1, 2, 3)),
