@@ -55,11 +55,13 @@ def test_pinn(run):
     assert numbers(r"2π\]: (\S+)", run("pinn.py"))[0] < 1e-2
 
 
+@pytest.mark.sweep
 def test_digits(run):
     mlp, cnn = numbers(r"accuracy: (\S+)%", run("digits.py"))
     assert min(mlp, cnn) >= 97
 
 
+@pytest.mark.sweep
 def test_transformer(run, tmp_path):
     (tmp_path / "text").write_text("the δ rule goes downhill. " * 9, encoding="utf-8")
     assert run("transformer.py", "text", "--steps", "80").count("the δ rule goes downhill.") > 5

@@ -146,6 +146,7 @@ def test_twins_stay_together_through_every_kind_of_change(backend):
     run_state_machine_as_test(lambda: Twins(backend), settings=budget)
 
 
+@pytest.mark.sweep
 @BACKENDS
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::minigrad.errors.BroadcastWarning")

@@ -173,6 +173,7 @@ def test_the_input_is_shrunk_and_the_seed_decides_the_report():
     assert report == report_of(check_gradients, function, seed=5)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "function",
     [lambda x: np.log(-1 - x * x), lambda x: x.reshape(17), lambda x: 1e17 + x],
@@ -186,6 +187,7 @@ def test_a_check_with_no_float_argument_fails():
     assert "checked almost nothing" in report_of(check_gradients, lambda x: x * 2, strategies.labels(3, 5))
 
 
+@pytest.mark.sweep
 def test_a_formula_can_stand_in_for_finite_differences():
     straight_through = make(lambda x: np.round(x), lambda g, out, x: g)
     check_gradients(straight_through, oracle=lambda x: np.ones_like(x))

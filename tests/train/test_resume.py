@@ -52,6 +52,7 @@ def long_run(path, kill_at=None, epochs=60, lr=0.01, width=4, x=X, loss=None, **
     return (model.state_dict(), optimizer.state_dict(), dict(vars(history)), mg.generator().random()), epochs_run
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("steps_for_kernels", [fit_step.STEPS_FOR_KERNELS, 0])
 def test_a_killed_run_resumes_bit_identically(tmp_path, monkeypatch, steps_for_kernels):
     monkeypatch.setattr(fit_step, "STEPS_FOR_KERNELS", steps_for_kernels)
