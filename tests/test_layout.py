@@ -125,6 +125,7 @@ def test_only_the_native_folder_imports_a_code_generator():
     assert {path.parent.name for path in sources("") if pattern.search(path.read_text(encoding="utf-8"))} == {"native"}
 
 
+@pytest.mark.sweep
 def test_without_the_compiler_everything_else_works(tmp_path):
     shutil.copytree(PACKAGE, tmp_path / "minigrad", ignore=shutil.ignore_patterns("compiler", "__pycache__"))
     script = """
@@ -142,6 +143,7 @@ print(round(model.weight.item(), 3), mg.grad(abs)(-1.0), [name for name in sys.m
     assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True) == "2.0 -1.0 []\n"
 
 
+@pytest.mark.sweep
 def test_a_type_checker_follows_modules_and_compiled_functions(tmp_path):
     (tmp_path / "user.py").write_text("""
 import minigrad as mg
