@@ -7,6 +7,9 @@ from contextvars import ContextVar
 
 import numpy as np
 
+# What a generator has besides its draws of arrays. A stand-in for it cannot offer these.
+NOT_DRAWS = ("bit_generator", "spawn", "shuffle", "bytes")
+
 _shared: np.random.Generator | None = None  # Made on first use, as numpy.random is slow to import.
 _seed: str | None = None
 _seeded_state: object = None

@@ -39,7 +39,9 @@ def without_shared_writes(call: Callable[[], Any]) -> Any:
     token = _journal.set(entries)
     try:
         result = call()
-        if changed() and gc.collect() >= 0 and changed():  # A cycle of references may be all that holds it.
+        if changed():
+            gc.collect()  # A cycle of references may be all that holds it.
+        if changed():
             raise SharedWriteError(
                 "Under vmap, this function writes to a Tensor that all the examples share. Return the new value "
                 "instead. For a layer with running statistics, such as batch norm, call model.eval() first."

@@ -42,6 +42,12 @@ OPERATORS: dict[Any, tuple[str, np.ufunc]] = {
 # NumPy functions that write into their first argument.
 WRITERS = (np.copyto, np.fill_diagonal, np.place, np.put, np.putmask, np.put_along_axis)
 
+# What to advise when a stand-in refuses a write.
+WRITE_ADVICE = {
+    "Writing into an ndarray": "Write `a = a + x` rather than `a += x`, or work on a Tensor.",
+    "Assignment into an ndarray": "Assign into a Tensor instead.",
+}
+
 _ABOUT_SHAPES = {np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj}
 _ABOUT_SHAPES |= {np.zeros_like, np.ones_like, np.empty_like}
 _METHODS = {"sum", "mean", "prod", "max", "min", "var", "std", "any", "all", "argmax", "argmin", "argsort", "cumsum"}

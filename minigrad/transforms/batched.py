@@ -15,7 +15,7 @@ from minigrad import tree
 from minigrad.arrays import Array, Function, Settings, Shape
 from minigrad.errors import GraphError, ShapeError, UnknownValueError
 from minigrad.ops import guard, index, shape
-from minigrad.ops.facade import ArrayFacade
+from minigrad.ops.facade import WRITE_ADVICE, ArrayFacade
 from minigrad.ops.op import op
 from minigrad.ops.operand import Operand, plain
 from minigrad.ops.stand_in import holds, uses_stand_ins
@@ -47,8 +47,7 @@ _REWRITES = {
         "Leave out np.asarray and .numpy(), and write np.stack([a, b]) for np.array([a, b]). "
         "To index an array with it, make that a Tensor."
     ),
-    "Writing into an ndarray": "Write `a = a + x` rather than `a += x`, or work on a Tensor.",
-    "Assignment into an ndarray": "Assign into a Tensor instead.",
+    **WRITE_ADVICE,
 }
 
 

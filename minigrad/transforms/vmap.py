@@ -12,7 +12,7 @@ from minigrad.arrays import Function
 from minigrad.autograd import Tensor, as_tensor
 from minigrad.autograd.journal import without_shared_writes
 from minigrad.errors import SettingError, ShapeError, UnsupportedError
-from minigrad.randomness import drawing_from, generator
+from minigrad.randomness import NOT_DRAWS, drawing_from, generator
 from minigrad.transforms.batched import (
     Level,
     aligned,
@@ -115,7 +115,7 @@ class _SeparateDraws:
         self._source = source
 
     def __getattr__(self, method: str) -> Function:
-        if method in ("bit_generator", "spawn", "shuffle", "bytes"):
+        if method in NOT_DRAWS:
             raise UnsupportedError(f"generator().{method} does not run under vmap. Seed outside, and use permutation.")
 
         def draw(*args: Any, **options: Any) -> Any:

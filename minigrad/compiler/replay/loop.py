@@ -30,6 +30,7 @@ class Step:
         return [f"def {name}({', '.join(v.name for v in self.inputs)}):", *(f"    {line}" for line in lines)]
 
     def __call__(self, *inputs: Array) -> tuple[Array, ...]:
+        """Being callable tells `Instruction.runs_users_code` that a loop may draw, or run a user's op."""
         return self.function(*inputs)  # type: ignore[no-any-return]
 
 

@@ -61,8 +61,7 @@ class Outputs:
 
 def scan(outer: Trace, step: Any, carry: list[Any], xs: list[Tensor], length: int) -> tuple[list[Any], list[Any]]:
     """A step that cannot be traced once for all, as when it writes to a shared Tensor, is unrolled."""
-    before = hooks.unheard(_reachable_state, step.step)
-    if length == 1 or before is None:
+    if length == 1 or (before := hooks.unheard(_reachable_state, step.step)) is None:
         return unrolled(step, carry, xs, length)
     carry = [spread(leaf, levels=open_levels.get()) for leaf in carry]
     try:

@@ -22,18 +22,17 @@ from minigrad.arrays import Array, Function, Settings, read_only
 from minigrad.compiler.program import VIEWS, Instruction, Variable, check, draw
 from minigrad.errors import CompileError, UnknownValueError
 from minigrad.ops import facade
-from minigrad.ops.facade import OPERATORS, ArrayFacade
+from minigrad.ops.facade import OPERATORS, WRITE_ADVICE, ArrayFacade
 from minigrad.ops.guard import Guarded
 from minigrad.ops.index import masked
 from minigrad.ops.operand import Operand, plain
-from minigrad.randomness import drawing_from, generator
+from minigrad.randomness import NOT_DRAWS, drawing_from, generator
 from minigrad.transforms.batched import Batched, open_levels
 from minigrad.transforms.calls import tracing
 
 _REWRITES = {
     "Conversion to an ndarray": "Leave out np.asarray and .numpy(). To index an array with it, make that a Tensor.",
-    "Writing into an ndarray": "Write `a = a + x` rather than `a += x`, or work on a Tensor.",
-    "Assignment into an ndarray": "Assign into a Tensor instead.",
+    **WRITE_ADVICE,
 }
 _FIXED_SHAPE = {*OPERATORS, *VIEWS, facade.astype, check, draw, np.count_nonzero, np.stack, np.concatenate, np.clip}
 _FIXED_SHAPE |= {np.asarray}
@@ -186,7 +185,7 @@ class RecordingGenerator:
     """What `mg.generator()` returns while tracing. Each draw becomes an instruction."""
 
     def __getattr__(self, method: str) -> Function:
-        if method in ("bit_generator", "spawn", "shuffle", "bytes"):
+        if method in NOT_DRAWS:
             problem = f"generator().{method} cannot be compiled. Seed outside, and shuffle by permutation."
             innermost.get().fail(CompileError(problem))
         return lambda *args, **options: innermost.get().record(draw, (method, *args), options)
