@@ -5,18 +5,15 @@ import itertools
 import os
 import subprocess
 import sys
-import time
 import warnings
 from functools import partial
 
-import jax
 import numpy as np
 import pandas as pd
 import steps
 import torch
 from sklearn.neural_network import MLPRegressor
 from timing import print_table, side_by_side, timed_pairs
-from workloads import WORKLOADS
 
 import minigrad as mg
 from minigrad import nn, optim
@@ -39,42 +36,13 @@ def in_a_new_process(setup, code):
     return float(subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout)
 
 
-def fit_beside_scan(name, epochs, batches=200):
-    """Seconds per step, early and late in a long run. An epoch of each takes turns."""
-    w = WORKLOADS[name]
-    rng = np.random.default_rng(0)
-    x = rng.standard_normal((batches * w.batch, w.sizes[0]), np.float32)
-    y = rng.integers(w.sizes[-1], size=len(x))
-    advance, zeros = steps.jax_advance(w), lambda: [jax.numpy.zeros(p.shape) for p in w.start()[0]]
-    scan = jax.jit(
-        lambda state, x, y, order: jax.lax.scan(lambda s, i: advance(s, x[i], y[i]), state, order), donate_argnums=0
-    )
-    state, data = ([*map(jax.numpy.asarray, w.start()[0])], zeros(), zeros(), 0.0), jax.device_put((x, y))
-    times, start = [], time.perf_counter()
-
-    def after_epoch(history):
-        nonlocal state, start
-        middle = time.perf_counter()
-        state, losses = scan(state, *data, rng.permutation(len(x)).reshape(batches, -1))
-        losses.block_until_ready()
-        times.append((middle - start, (start := time.perf_counter()) - middle))
-
-    model, loss, optimizer = steps.minigrad_parts(w)
-    options = {"epochs": epochs, "batch_size": w.batch, "callback": after_epoch, "progress": False}
-    mg.fit(model, x, y, loss=loss, optimizer=optimizer, **options)
-    for when, part in (("early", times[2:22]), ("late", times[-20:])):
-        yield f"fit, {name}, per step, {when}", "lax.scan", *(np.min(part, axis=0) / batches)
-
-
-def cold_and_long_runs():
+def cold_starts():
     compileall.compile_dir(os.path.dirname(mg.__file__), quiet=1)  # As installing it does.
     for epochs in (20, 200):
         timers = {name: partial(in_a_new_process, DIGITS, code.format(epochs)) for name, code in COLD_STARTS.items()}
         yield f"fit, digits, {epochs} epochs, cold start", "MLPClassifier", *side_by_side(timers, 3).values()
     timers = {name: partial(in_a_new_process, "import time\n", f"import {name}") for name in ("minigrad", "numpy")}
     yield "import", "import numpy", *side_by_side(timers).values()
-    yield from fit_beside_scan("mlp-s", 500)
-    yield from fit_beside_scan("mlp-m", 60)
 
 
 def on_a_table(dtype, rows, as_frame):
@@ -107,8 +75,8 @@ def on_a_table(dtype, rows, as_frame):
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", "Stochastic Optimizer")
-    rows = [[what, ours * 1e3, peer, theirs / ours] for what, peer, ours, theirs in cold_and_long_runs()]
-    print_table("Starting up, and long runs", ["", "Ours, ms", "Peer", "Peer / ours"], rows)
+    rows = [[what, ours * 1e3, peer, theirs / ours] for what, peer, ours, theirs in cold_starts()]
+    print_table("Starting up", ["", "Ours, ms", "Peer", "Peer / ours"], rows)
     columns = list(itertools.product(("float32", "float64"), (150, 20_000)))
     rows = {}
     for as_frame, (dtype, size) in itertools.product((False, True), columns):

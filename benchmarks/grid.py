@@ -34,7 +34,7 @@ def forward_and_backward(forward, leaves, tensor):
 
 def timed(runs):
     """Seconds for each run, and for ours compiled."""
-    runs["compiled"] = compiled = mg.compile(runs["eager"], backend="numba")
+    runs["compiled"] = compiled = mg.compile(runs["eager"], backend="llvm")
     for run in [*runs.values()] * 2:
         run()
     times = side_by_side({name: partial(seconds_per_call, run, 0.005) for name, run in runs.items()}, rounds=5)

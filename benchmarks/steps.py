@@ -36,10 +36,10 @@ def _pinn_loss(model, grad, x):
     return ((ddu + u) ** 2).mean()
 
 
-def minigrad_parts(w):
+def minigrad_parts(w, dtype="float32"):
     from minigrad import nn, optim
 
-    model = _layers(nn, w)
+    model = _layers(nn, w).astype(dtype)
     model.load_state_dict(dict(zip(model.state_dict(), w.start()[0])))
     optimizer = (optim.Adam if w.optimizer == "adam" else optim.SGD)(model.parameters(), lr=w.lr)
     return model, nn.MSELoss() if w.loss == "mse" else nn.CrossEntropyLoss(), optimizer
@@ -185,7 +185,7 @@ STEPS = {
     "MyGrad": mygrad,
     "HIPS autograd": hips_autograd,
     "mg.compile, NumPy": partial(minigrad, backend="numpy"),
-    "mg.compile, numba": partial(minigrad, backend="numba"),
+    "mg.compile, llvm": partial(minigrad, backend="llvm"),
     "jax.jit": jax_jit,
     "torch.compile": partial(pytorch, compiled=True),
 }

@@ -14,7 +14,7 @@ from workloads import CHAIN_OPS, OTHER_SIZES, WORKLOADS
 RATIOS = {
     "PyTorch / minigrad": (["PyTorch"], "minigrad"),
     "minigrad / mg.compile, NumPy": (["minigrad"], "mg.compile, NumPy"),
-    "quickest peer / mg.compile, numba": (["PyTorch", "jax.jit", "torch.compile"], "mg.compile, numba"),
+    "quickest peer / mg.compile, llvm": (["PyTorch", "jax.jit", "torch.compile"], "mg.compile, llvm"),
 }
 
 

@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any, ClassVar
 
-# While a step is only being rehearsed, as the compiler does, the calls that `after_step` has put off.
-postponed: ContextVar[list[tuple[Callable[..., None], tuple[Any, ...]]] | None] = ContextVar("postponed", default=None)
+STEPS_BETWEEN_TIDYING = 256
+
+# While a step is only being rehearsed, as the compiler does, what `tidy_now_and_then` has put off.
+postponed: ContextVar[list[tuple[Callable[[], None], int]] | None] = ContextVar("postponed", default=None)
 
 
 class Stateful:
@@ -85,10 +87,9 @@ def uninterrupted(assignments: Callable[[], None]) -> None:
         raise
 
 
-def after_step(function: Callable[..., None], *args: Any) -> None:
-    """Call a function that tidies the state, once the step has really been taken."""
-    calls = postponed.get()
-    if calls is None:
-        function(*args)
-    else:
-        calls.append((function, args))
+def tidy_now_and_then(tidy: Callable[[], None], steps: int) -> None:
+    """Call a function that tidies the state, if this many steps make that due. Calling it more often does no harm."""
+    if (calls := postponed.get()) is not None:
+        calls.append((tidy, steps))
+    elif not steps % STEPS_BETWEEN_TIDYING:
+        tidy()

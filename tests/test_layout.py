@@ -61,7 +61,7 @@ def test_importing_loads_only_numpy():
     [
         ("hypothesis", "mg.testing", "testing"),
         ("matplotlib", "mg.plot", "plot"),
-        ("numba", "mg.compile(abs, backend='numba')", "fast"),
+        ("llvmlite", "mg.compile(abs, backend='llvm')", "fast"),
     ],
 )
 def test_a_missing_extra_is_named(missing, code, extra):
@@ -71,8 +71,8 @@ def test_a_missing_extra_is_named(missing, code, extra):
     )
 
 
-def test_compile_works_without_numba():
-    script = "import sys; sys.modules['numba'] = None; import minigrad as mg; print(mg.compile(abs)(mg.Tensor(-2)))"
+def test_compile_works_without_llvmlite():
+    script = "import sys; sys.modules['llvmlite'] = None; import minigrad as mg; print(mg.compile(abs)(mg.Tensor(-2)))"
     assert python(script).stdout == "Tensor(2)\n"
 
 
@@ -121,7 +121,7 @@ def test_the_engine_is_short_and_only_autodiff():
 
 
 def test_only_the_native_folder_imports_a_code_generator():
-    pattern = re.compile(r"^ *(import|from) (numba|llvmlite)", re.MULTILINE)
+    pattern = re.compile(r"^ *(import|from) llvmlite", re.MULTILINE)
     assert {path.parent.name for path in sources("") if pattern.search(path.read_text(encoding="utf-8"))} == {"native"}
 
 

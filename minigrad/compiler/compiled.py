@@ -26,19 +26,18 @@ Q = ParamSpec("Q")
 R = TypeVar("R")
 S = TypeVar("S")
 
-_PROGRAMS_KEPT = 16
+PROGRAMS_KEPT = 16
 _RETRACES_IN_A_ROW = 32
-# Kernels take a second or so to build, so a program for changed settings must first show that it is here to stay.
+# Kernels take a while to build, so a program for changed settings, or a very long one, must first be used a lot.
 _CALLS_BEFORE_KERNELS = 500
-# Building takes more than proportionally longer for a longer program. Past this many instructions it would not pay.
-LONGEST_FOR_KERNELS = 2000
+_LONG_PROGRAM = 2000
 
 
 def compile(function: Callable[P, R], *, backend: str | None = None) -> Compiled[P, R]:
     """A quicker version of a training step, a forward pass, or any function of arrays and Tensors.
 
-    Each call gives what the function itself would, or raises CompileError. `backend` is "numpy" or "numba";
-    by default numba is used if the `fast` extra is installed.
+    Each call gives what the function itself would, or raises CompileError. `backend` is "numpy" or "llvm";
+    by default it is "llvm" if the `fast` extra is installed.
     """
     return Compiled(function, backend)
 
@@ -49,33 +48,33 @@ def _import_kernels() -> None:
 
 @functools.cache
 def has_kernels() -> bool:
-    """Whether the `fast` extra is installed and works. A numba that is too old for NumPy fails to import, for one."""
+    """Whether the `fast` extra is installed and works."""
     with contextlib.suppress(Exception):
         _import_kernels()
         return True
     return False
 
 
-class _ErrorSettings:
-    """Whether NumPy is set to raise on floating-point errors. `np.geterr()` takes longer than a small program does."""
-
-    def __init__(self) -> None:
-        # NumPy keeps the settings in a context variable, which is the only one that setting them leaves in a context.
-        context = contextvars.Context()
-        context.run(np.seterr, divide="warn")
-        (self.variable,) = context
-        self.known_to_be_quiet = None
-
-    def raises(self) -> bool:
-        current = self.variable.get()
-        if current is not self.known_to_be_quiet:
-            if not {"raise", "call", "log"}.isdisjoint(np.geterr().values()):
-                return True
-            self.known_to_be_quiet = current
-        return False
+def _error_settings() -> contextvars.ContextVar[Any]:
+    """NumPy keeps what `np.errstate` sets in a context variable: the only one that setting it leaves in a context."""
+    context = contextvars.Context()
+    context.run(np.seterr, divide="warn")
+    (variable,) = context
+    return variable
 
 
-_ERRORS = _ErrorSettings()
+_ERROR_SETTINGS = _error_settings()
+_quiet_settings = None  # The latest that were found not to raise. `np.geterr()` takes longer than a small program does.
+
+
+def may_replay() -> bool:
+    """A program needs real arrays, and cannot raise on a floating-point error where NumPy is set to."""
+    global _quiet_settings
+    if (current := _ERROR_SETTINGS.get()) is not _quiet_settings:
+        if not {"raise", "call", "log"}.isdisjoint(np.geterr().values()):
+            return False
+        _quiet_settings = current
+    return not uses_stand_ins.get()
 
 
 class Compiled(Generic[P, R]):
@@ -86,8 +85,8 @@ class Compiled(Generic[P, R]):
             raise CompileError(f"compile takes a function, not {type(function).__name__}. Pass step, not step(x, y).")
         functools.update_wrapper(self, function, updated=())
         self.function: Callable[..., R] = function
-        self.backend = settings.choice("backend", backend, (None, "numpy", "numba"))
-        if backend == "numba":
+        self.backend = settings.choice("backend", backend, (None, "numpy", "llvm"))
+        if backend == "llvm":
             with needs_extra("fast"):
                 _import_kernels()
         self._cache = _Cache()
@@ -103,13 +102,10 @@ class Compiled(Generic[P, R]):
         return self._cache.eager_calls
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        if uses_stand_ins.get():
-            return self.function(*args, **kwargs)
         cache, result = self._cache, MISS
         try:
             # A program's buffers serve one call at a time, so any other runs eagerly. Only this call has this dict.
-            if not _ERRORS.raises() and cache.caller.setdefault(0, kwargs) is kwargs:
-                cache.just_ran = None
+            if may_replay() and cache.caller.setdefault(0, kwargs) is kwargs:
                 for replay in cache.replays:
                     if (result := replay.run(args, kwargs)) is not MISS:
                         break
@@ -117,22 +113,14 @@ class Compiled(Generic[P, R]):
                     result = self._first_call(args, kwargs)
                 elif result is EAGER or replay.calls_until_kernels or cache.retraces or replay is not cache.replays[0]:
                     result = self._noted(replay, result, args, kwargs)
-                else:
-                    cache.just_ran = replay
                 del cache.caller[0]
                 return result  # type: ignore[no-any-return]
         except BaseException:
             if cache.caller.get(0) is kwargs:
                 del cache.caller[0]
             raise
-        cache.eager_calls += 1
+        cache.eager_calls += not uses_stand_ins.get()
         return self.function(*args, **kwargs)
-
-    def again(self, *arrays: Any) -> R:
-        """A call that checks only the shapes, for a caller who knows that nothing has changed since the last."""
-        replay = self._cache.just_ran
-        result = replay.run(arrays, {}, skips_guards=True) if replay and replay.keeps_guards else MISS
-        return self(*arrays) if result is MISS or result is EAGER else result  # type: ignore[call-arg]
 
     def _noted(self, replay: Replay, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The rest of a call that found its program, where there is more to do than to return."""
@@ -143,7 +131,6 @@ class Compiled(Generic[P, R]):
             replay.count_call()
         if result is EAGER:
             return self._eagerly(replay.recording, args, kwargs)
-        cache.just_ran = replay
         return result
 
     def _eagerly(self, recording: Recording, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -187,12 +174,13 @@ class Compiled(Generic[P, R]):
 
     def _add(self, recording: Recording) -> Replay:
         cache = self._cache
-        wants_kernels = self.backend != "numpy" and len(recording.instructions) <= LONGEST_FOR_KERNELS and has_kernels()
+        wants_kernels = self.backend != "numpy" and has_kernels()
         is_first = not any(replay.recording.is_steady for replay in cache.replays)
-        now = wants_kernels and recording.is_steady and (self.backend == "numba" or is_first)
+        is_cheap = is_first and len(recording.instructions) <= _LONG_PROGRAM
+        now = wants_kernels and recording.is_steady and (self.backend == "llvm" or is_cheap)
         wait = _CALLS_BEFORE_KERNELS if wants_kernels and not now else 0
         replay = Replay(recording, kernels=now, calls_until_kernels=wait)
-        cache.replays, cache.traces = [replay, *cache.replays[: _PROGRAMS_KEPT - 1]], cache.traces + 1
+        cache.replays, cache.traces = [replay, *cache.replays[: PROGRAMS_KEPT - 1]], cache.traces + 1
         return replay
 
     @overload
@@ -215,6 +203,5 @@ class _Cache:
 
     def __init__(self) -> None:
         self.replays: list[Replay] = []  # The latest to be used comes first.
-        self.just_ran: Replay | None = None
         self.caller: dict[int, object] = {}
         self.traces = self.eager_calls = self.retraces = 0

@@ -14,7 +14,7 @@ from minigrad import tree
 from minigrad.compiler.program import CheckFailed, Variable
 from minigrad.randomness import generator
 
-_TAKEN = {*dir(builtins), *keyword.kwlist, "run", "args", "kwargs", "old", "new", "held", "stream", "skips_guards"}
+_TAKEN = {*dir(builtins), *keyword.kwlist, "run", "args", "kwargs", "held", "stream", "length", "loop"}
 _ARRAYS = (np.ndarray, np.generic)
 
 
@@ -90,4 +90,7 @@ def fits(expression: str, variable: Variable, names: Namespace) -> str:
     if not variable.shape and variable.dtype.kind == "f":  # An optimizer turns a 0-d array into a NumPy scalar.
         kind = f"isinstance({expression}, {names.name(_ARRAYS)})"
     dtype = names.name(variable.dtype, "d")
-    return f"{kind} and {expression}.shape == {variable.shape} and {expression}.dtype == {dtype}"
+    shape = f"{expression}.shape == {variable.shape}"
+    if variable.may_be_shorter:
+        shape = f"{expression}.shape[1:] == {variable.shape[1:]} and 0 < len({expression}) <= {variable.shape[0]}"
+    return f"{kind} and {shape} and {expression}.dtype == {dtype}"

@@ -25,13 +25,15 @@ VIEWS = {facade.reshape, facade.transpose, operator.getitem, np.broadcast_to, np
 class Variable:
     """An input or a result. A Python number is `weak`: it adopts the dtype of the array that it meets."""
 
+    may_be_shorter = False  # Whether its first axis has at most the length in `shape`, and not exactly that.
+
     def __init__(self, name: str, example: Any) -> None:
         self.name = name
         self.kind = type(example)
         self.weak = self.kind in (bool, int, float)
         self.is_array = isinstance(example, np.ndarray | np.generic)
         array = np.asarray(example if self.weak or self.is_array else 0.0)
-        self.shape, self.dtype, self.size = array.shape, array.dtype, array.size
+        self.shape, self.dtype, self.size, self.ndim = array.shape, array.dtype, array.size, array.ndim
         # The axes from slowest to fastest in memory, as NumPy laid the example out.
         self.order = tuple(sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]) or -math.inf))
         if array.flags.c_contiguous:

@@ -82,6 +82,13 @@ def has_mask(index: Index) -> bool:
     return any(type(part) not in _BASIC and part.dtype == bool for part in index)
 
 
+def where_arrays_go(index: Sequence[Any], ndim: int) -> int:
+    """The place in the result at which the axes of an index's arrays start. NumPy itself shows it."""
+    empty = np.zeros(0, np.intp)
+    probe = [part if part is None or part is ... else slice(None) if type(part) is slice else empty for part in index]
+    return np.empty((1,) * ndim)[tuple(probe)].shape.index(0)
+
+
 def _may_repeat(index: Index) -> bool:
     return not is_basic(index) and any(type(part) not in _BASIC and part.dtype != bool for part in index)
 

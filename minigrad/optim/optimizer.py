@@ -12,10 +12,7 @@ from minigrad.autograd import Tensor, apply_update, gradient_to_apply
 from minigrad.errors import DataError, DTypeError, GraphError, SettingError, ShapeError, StateError, UnsupportedError
 from minigrad.ops import guard, plain
 from minigrad.optim.updates import State, Update
-from minigrad.state import Stateful, after_step, uninterrupted
-
-# A dead unit's running means decay into subnormal floats, where arithmetic can be 45 times slower.
-_STEPS_BETWEEN_FLUSHES = 256
+from minigrad.state import Stateful, tidy_now_and_then, uninterrupted
 
 
 class Optimizer(Stateful):
@@ -85,14 +82,14 @@ class Optimizer(Stateful):
             self.state, self.steps = states, steps
 
         uninterrupted(take_the_step)
-        after_step(self._flush_now_and_then, steps)
+        tidy_now_and_then(self._flush_subnormals, steps)
 
     def _guarded_update(self) -> Update:
         return functools.partial(_checked_update, guard.Guarded(self.update))
 
-    def _flush_now_and_then(self, steps: int) -> None:
-        if not steps % _STEPS_BETWEEN_FLUSHES:
-            self.state = [{name: _flushed(value) for name, value in each.items()} for each in self.state]
+    def _flush_subnormals(self) -> None:
+        """A dead unit's running means decay into subnormal floats, where arithmetic can be 45 times slower."""
+        self.state = [{name: _flushed(value) for name, value in each.items()} for each in self.state]
 
     def state_dict(self) -> dict[str, Any]:
         """Copies of the settings and of each parameter's state, ready for `mg.save`."""
@@ -179,9 +176,7 @@ def _checked_update(update: Update, param: Array, grad: Array, state: State, /, 
 
 def _flushed(value: Any) -> Any:
     if getattr(value, "dtype", None) in FLOATS:
-        is_normal = abs(value) >= np.finfo(value.dtype).tiny
-        if np.count_nonzero(is_normal) != np.count_nonzero(value != 0):
-            return value * is_normal
+        return value * (abs(value) >= np.finfo(value.dtype).tiny)
     return value
 
 

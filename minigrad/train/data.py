@@ -1,6 +1,6 @@
 """Checking examples before training, and cutting them into batches."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,19 +32,27 @@ class batches:
     def __iter__(self) -> Iterator[tuple[Array, ...]]:
         count = len(self._arrays[0])
         order = generator().permutation(count) if self._shuffle else np.arange(count)
-        return in_batches(self._arrays, order, self._size)
+        return one_by_one(in_stacks(self._arrays, order, self._size))
 
 
-def in_batches(arrays: Sequence[Array], order: Array, size: int) -> Iterator[tuple[Array, ...]]:
-    """Rows are gathered many batches at a time, which leaves only slicing for each step."""
-    rows = size * max(1, min(map(_rows_per_chunk, arrays)) // size)
+def in_stacks(arrays: Sequence[Array], order: Array, size: int) -> Iterator[tuple[Array, ...]]:
+    """Rows are gathered many batches at a time, stacked on a new first axis. A short last batch is a stack of one."""
+    rows = size * batches_per_stack(arrays, size)
     for start in range(0, len(order), rows):
         picked = order[start : start + rows]
         gathered = [a.take(picked, 0) if a.flags.c_contiguous else np.ascontiguousarray(a[picked]) for a in arrays]
-        whole = len(picked) // size * size
-        yield from zip(*[a[:whole].reshape(whole // size, size, *a.shape[1:]) for a in gathered])
+        if whole := len(picked) // size * size:
+            yield tuple([a[:whole].reshape(whole // size, size, *a.shape[1:]) for a in gathered])
         if whole < len(picked):
-            yield tuple(a[whole:] for a in gathered)
+            yield tuple([a[None, whole:] for a in gathered])
+
+
+def batches_per_stack(arrays: Sequence[Array], size: int) -> int:
+    return max(1, min(len(arrays[0]), *map(_rows_per_chunk, arrays)) // size)
+
+
+def one_by_one(stacks: Iterable[tuple[Array, ...]]) -> Iterator[tuple[Array, ...]]:
+    return (batch for stack in stacks for batch in zip(*stack))
 
 
 def _rows_per_chunk(array: Array) -> int:

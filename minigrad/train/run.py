@@ -20,7 +20,7 @@ from minigrad.optim import Optimizer
 from minigrad.optim.lr_scheduler import LRScheduler
 from minigrad.randomness import generator
 from minigrad.state import Snapshot, Stateful, with_parts
-from minigrad.train.data import in_batches
+from minigrad.train.data import batches_per_stack, in_stacks, one_by_one
 from minigrad.train.history import History
 from minigrad.train.step import Loss, Step, Weighed, combined, weighed
 
@@ -67,23 +67,24 @@ class Run:
         if is_mapped and self.batch_size is None and examples > self.piece:
             self.step.add_up_in_pieces(self.piece)
         else:
-            self.step.compile(epochs, math.ceil(examples / (self.batch_size or examples)), compile)
+            size = self.batch_size or examples
+            self.step.compile(epochs, math.ceil(examples / size), batches_per_stack(self.training, size), compile)
 
-    def _batches(self, data: Sequence[Array], size: int | None, shuffle: bool) -> Iterator[tuple[Array, ...]]:
+    def _stacks(self, data: Sequence[Array], size: int | None, shuffle: bool) -> Iterator[tuple[Array, ...]]:
         count = len(data[0])
         if size is None:
-            yield tuple(data)
+            yield tuple([array[None] for array in data])
             return
         order = generator().permutation(count) if shuffle else np.arange(count)
         # Batch norm cannot train on one example, so a lone last one joins the batch before it.
         tail = size + 1 if self.step.has_batch_norm and count % size == 1 else 0
-        yield from in_batches(data, order[: max(0, count - tail)], size)
-        yield from in_batches(data, order[-tail:], tail) if tail else ()
+        yield from in_stacks(data, order[: max(0, count - tail)], size)
+        yield from in_stacks(data, order[-tail:], tail) if tail else ()
 
     def train_epoch(self) -> None:
-        lr, batches = self.optimizer.lr, self._batches(self.training, self.batch_size, shuffle=True)
+        lr, stacks = self.optimizer.lr, self._stacks(self.training, self.batch_size, shuffle=True)
         with np.errstate(over="ignore", invalid="ignore"):  # Divergence gets an error, not warnings first.
-            loss = combined(self._watched(self.step.losses(batches, is_first=self.first_loss is None)))
+            loss = combined(self._watched(self.step.losses(stacks, is_first=self.first_loss is None)))
             if not all(all_finite(plain(param)) for param in self.optimizer.params):
                 raise NonFiniteError("The weights became NaN or infinite.")
             if self.validation or self.metrics:
@@ -116,7 +117,7 @@ class Run:
             size = max(size or 1, min(self.piece, 1024))
         predictions, losses = [], []
         with in_mode(self.modules, training=False):
-            for x, y in self._batches(data, size, shuffle=False):
+            for x, y in one_by_one(self._stacks(data, size, shuffle=False)):
                 prediction, loss = self.evaluated(x, y if self.validation else None)
                 predictions += [plain(as_tensor(prediction))] if self.metrics else []
                 losses.append(loss)

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from minigrad import nn
 from minigrad.arrays import Array
 from minigrad.autograd import Tensor
@@ -19,7 +21,7 @@ Loss: TypeAlias = Callable[[Any, Any], Tensor]
 Weighed: TypeAlias = tuple[Any, Any]  # A batch's loss, and its weight among the batches or None if it is a sum.
 
 # How many steps repay tracing, and building kernels for a tiny model.
-STEPS_FOR_REPLAY, STEPS_FOR_KERNELS = 300, 40_000
+STEPS_FOR_REPLAY, STEPS_FOR_KERNELS = 300, 3000
 
 
 def weighed(loss: Loss, prediction: Any, target: Array) -> Weighed:
@@ -82,24 +84,25 @@ class Step:
 
         self._eager: Callable[[Array, Array], Weighed] = step
         self._compiled: Any = None
+        self._repeated: Any = None
         self._must_compile = self._compiles_last_batch = False
 
-    def compile(self, epochs: int, batches: int, wanted: bool | None) -> None:
+    def compile(self, epochs: int, batches: int, longest_stack: int, wanted: bool | None) -> None:
         """Decides from the size of the run alone, so that a resumed run does the same arithmetic."""
         parts, steps = [*_parts(self.model), self.loss, self.optimizer, self.optimizer.update], epochs * batches
         if not (wanted or (wanted is None and all(map(is_ours, parts)) and steps >= STEPS_FOR_REPLAY)):
             return
         try:
-            from minigrad.compiler import compiled
+            from minigrad.compiler import compiled, repeated
         except ImportError:
             if wanted:
                 raise
             return
-        # What kernels save per step grows with the model, and they take a few seconds to build.
+        # What kernels save per step grows with the model.
         is_repaid = steps * (1 + sum(tensor.size for tensor in self.tensors) / 30_000) >= STEPS_FOR_KERNELS
-        self._compiled = compiled.compile(
-            self._eager, backend="numba" if is_repaid and compiled.has_kernels() else "numpy"
-        )
+        uses_kernels = is_repaid and compiled.has_kernels()
+        self._compiled = compiled.compile(self._eager, backend="llvm" if uses_kernels else "numpy")
+        self._repeated = repeated.Repeated(self._eager, longest_stack) if uses_kernels else None
         self._must_compile = bool(wanted)
         self._compiles_last_batch = epochs >= STEPS_FOR_REPLAY  # A short one needs a program of its own.
 
@@ -128,26 +131,40 @@ class Step:
 
         self._eager = step
 
-    def losses(self, batches: Iterable[tuple[Array, ...]], is_first: bool) -> Iterator[Weighed]:
-        """Step on each batch, and yield its loss. Nothing else may touch the model meanwhile."""
-        later = self._compiled.again if self._compiled else self._eager
-        # The very first step creates the optimizer's state, so a program for it would run only once.
-        step = self._eager if is_first else self._compiled or self._eager
+    def losses(self, stacks: Iterable[tuple[Array, ...]], is_first: bool) -> Iterator[Weighed]:
+        """Step on each batch. Several losses may come combined, but never the run's first or the epoch's last."""
         usual_size = 0
-        for x, y in batches:
-            usual_size = usual_size or len(x)
-            if len(x) != usual_size and not self._compiles_last_batch:
-                yield self._eager(x, y)
-                continue
-            try:
-                result = step(x, y)
-            except CompileError:
-                if self._must_compile or not self._compiled:
-                    raise
-                self._compiled, later = None, self._eager  # Nobody asked to compile, so nobody should see it fail.
-                result = later(x, y)
-            step = self._compiled if step is self._eager and self._compiled else later
-            yield result
+        for xs, ys in stacks:
+            usual_size = usual_size or xs.shape[1]
+            if is_first:  # The very first step creates the optimizer's state, so a program for it would run only once.
+                yield self._eager(xs[0], ys[0])
+                xs, ys, is_first = xs[1:], ys[1:], False
+            if not len(xs) or (xs.shape[1] != usual_size and not self._compiles_last_batch):
+                yield from map(self._eager, xs, ys)
+            elif self._repeated and (stacked := self._repeated(xs, ys)):
+                yield from _rest_and_last(*stacked)
+            else:
+                yield from map(self._one_step, xs, ys)
+
+    def _one_step(self, x: Array, y: Array) -> Weighed:
+        try:
+            return (self._compiled or self._eager)(x, y)
+        except CompileError:
+            if self._must_compile or not self._compiled:
+                raise
+            self._compiled = self._repeated = None  # Nobody asked to compile, so nobody should see it fail.
+            return self._eager(x, y)
+
+
+def _rest_and_last(values: Array, weights: Array | None) -> Iterator[Weighed]:
+    if len(values) > 1:
+        rest = values[:-1].astype(float)
+        if weights is None:
+            yield rest.sum(), None
+        else:
+            total = np.add.reduce(weights[:-1], dtype=float)
+            yield np.add.reduce(rest * weights[:-1]) / (total or 1), total
+    yield values[-1], None if weights is None else weights[-1]
 
 
 def _clear_gradients(tensors: list[Tensor]) -> None:

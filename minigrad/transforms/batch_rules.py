@@ -225,9 +225,7 @@ def advanced(parts: index.Index, ndim: int) -> tuple[list[Any], int, int]:
     if any(index.has_mask((part,)) and (levels_of(part) or not part.ndim) for part in parts):
         raise ValueError
     flat = [each for part in parts for each in (part.nonzero() if index.has_mask((part,)) else [part])]
-    empty = np.zeros(0, np.intp)  # NumPy itself shows where it puts those axes.
-    probe = [part if part is None or part is ... else slice(None) if type(part) is slice else empty for part in flat]
-    return flat, np.empty((1,) * ndim)[tuple(probe)].shape.index(0), max(map(_ndim, flat))
+    return flat, index.where_arrays_go(flat, ndim), max(map(_ndim, flat))
 
 
 def _whole_index(parts: index.Index, ndim: int, lead: Shape, levels: Levels) -> tuple[index.Index, Function, Function]:

@@ -158,7 +158,7 @@ def test_a_column_against_a_vector_warns_also_when_nothing_is_recorded(combine):
         combine(nn.Linear(2, 1)(np.ones((3, 2))), np.ones(3))
 
 
-@pytest.mark.parametrize("wrap", [lambda step: step, *[partial(mg.compile, backend=b) for b in ("numpy", "numba")]])
+@pytest.mark.parametrize("wrap", [lambda step: step, *[partial(mg.compile, backend=b) for b in ("numpy", "llvm")]])
 @pytest.mark.parametrize("loss_of", [lambda d2, w: np.sqrt(d2 / w).sum(), lambda d2, w: np.sqrt(d2 + w - 2).sum()])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_gradient_that_is_not_finite_never_reaches_the_weights(loss_of, wrap):

@@ -83,7 +83,7 @@ def test_ravel_copies_where_numpys_does_and_reshape_does_not():
     assert m.tolist() == [[0, 2], [0, 4]]
 
 
-@pytest.mark.parametrize("backend", ["numpy", "numba"])
+@pytest.mark.parametrize("backend", ["numpy", "llvm"])
 def test_aliasing_is_the_same_compiled_whatever_the_memory_order(backend):
     def through_a_copy(x):
         y = Tensor(x).T.copy()

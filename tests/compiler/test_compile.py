@@ -38,7 +38,7 @@ X, LABELS = np.sin(np.arange(24.0)).reshape(6, 4), np.array([0, 1, 2, 0, 1, 2])
 SCALE = 2.0
 
 
-@pytest.fixture(params=["numpy", "numba"])
+@pytest.fixture(params=["numpy", "llvm"])
 def compile(request):
     return lambda function: mg.compile(function, backend=request.param)
 
@@ -238,7 +238,7 @@ def test_the_kernels_exp_and_tanh_are_numpys_to_rounding(dtype):
     info = np.finfo(dtype)
     sizes = np.concatenate([np.geomspace(info.tiny, 1e4, 50_000), np.linspace(0, 760, 50_000), [np.inf, np.nan]])
     x, both = np.concatenate([sizes, -sizes]).astype(dtype), lambda x: (np.exp(x), np.tanh(x))
-    for found, exact in zip(mg.compile(both, backend="numba")(x), both(x.astype(np.longdouble))):
+    for found, exact in zip(mg.compile(both, backend="llvm")(x), both(x.astype(np.longdouble))):
         assert_allclose(found, exact.astype(dtype), rtol=3 * info.eps, atol=info.smallest_subnormal)
 
 
@@ -415,7 +415,7 @@ def test_the_kernels_extremes_are_numpys_for_every_kind_of_value(dtype, width):
         reductions = [f.reduce(a, axis) for f in (np.maximum, np.minimum) for a in (x, whole) for axis in (0, 1, None)]
         return [*reductions, np.maximum.reduce(x, 1, initial=2), np.clip(x, -1, x[0]), np.clip(x, 1, -1)]
 
-    for found, expected in zip(mg.compile(extremes, backend="numba")(x), extremes(x), strict=True):
+    for found, expected in zip(mg.compile(extremes, backend="llvm")(x), extremes(x), strict=True):
         np.testing.assert_array_equal(found, expected, strict=True)
 
 
@@ -497,7 +497,7 @@ def test_other_threads_never_see_a_tracer():
         seen.append(compiled_model(X).tolist())
 
     def on_call(frame, event, argument):
-        if uses_stand_ins.get() and frame.f_code.co_name == "after_step":  # The traced step has updated everything.
+        if uses_stand_ins.get() and frame.f_code.co_name == "tidy_now_and_then":  # The traced step has updated everything.
             thread = threading.Thread(target=look)
             thread.start()
             thread.join()
@@ -568,14 +568,14 @@ def test_a_long_unrolled_loop_stays_on_the_numpy_replay(monkeypatch):
         return y[0]
 
     monkeypatch.setattr(schedule, "kernel_body", pytest.fail)
-    assert_allclose(mg.compile(mg.grad(solve), backend="numba")(np.ones(2)), mg.grad(solve)(np.ones(2)))
+    assert_allclose(mg.compile(mg.grad(solve), backend="llvm")(np.ones(2)), mg.grad(solve)(np.ones(2)))
 
 
 def test_a_kernel_library_that_fails_to_import_is_an_error_only_when_asked_for(tmp_path):
-    (tmp_path / "numba.py").write_text("raise ImportError('Numba needs an older NumPy')")
-    script = "import minigrad as mg; print(mg.compile(abs)(mg.Tensor(-2))); mg.compile(abs, backend='numba')"
+    (tmp_path / "llvmlite.py").write_text("raise ImportError('Its library is missing')")
+    script = "import minigrad as mg; print(mg.compile(abs)(mg.Tensor(-2))); mg.compile(abs, backend='llvm')"
     result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
-    assert result.stdout == "Tensor(2)\n" and "older NumPy" in result.stderr
+    assert result.stdout == "Tensor(2)\n" and "library is missing" in result.stderr
 
 
 def test_views_across_the_edge_of_a_compiled_function_are_right_or_raise(compile):

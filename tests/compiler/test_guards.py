@@ -317,7 +317,7 @@ def erf():
     del NUMPY_FUNCTIONS[scipy.special.erf]
 
 
-@pytest.mark.parametrize("backend", ["numpy", "numba"])
+@pytest.mark.parametrize("backend", ["numpy", "llvm"])
 def test_an_op_that_numpy_dispatches_to_compiles_on_one_element_and_follows_a_new_rule(erf, backend):
     slope = mg.compile(mg.grad(lambda x: scipy.special.erf(x[0])), backend=backend)
     assert slope(np.zeros(1)) == pytest.approx(2 / np.pi**0.5) and slope.eager_calls == 0

@@ -20,12 +20,12 @@ from minigrad import nn, optim
 from minigrad.errors import GraphError, MinigradError
 from minigrad.randomness import drawing_from
 
-BACKENDS = pytest.mark.parametrize("backend", ["numpy", pytest.param("numba", marks=pytest.mark.sweep)])
+BACKENDS = pytest.mark.parametrize("backend", ["numpy", pytest.param("llvm", marks=pytest.mark.sweep)])
 
 
-def share_of_examples(backend, numpy, numba):
+def share_of_examples(backend, numpy, llvm):
     """Building kernels takes a moment, so that back end gets fewer."""
-    return settings(max_examples=max(1, int(settings().max_examples * {"numpy": numpy, "numba": numba}[backend])))
+    return settings(max_examples=max(1, int(settings().max_examples * {"numpy": numpy, "llvm": llvm}[backend])))
 
 
 class Twin:

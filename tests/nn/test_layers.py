@@ -187,7 +187,7 @@ def test_an_option_or_input_that_we_lack_raises(call):
         call()
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, *[partial(mg.compile, backend=b) for b in ("numpy", "numba")]])
+@pytest.mark.parametrize("wrap", [lambda f: f, *[partial(mg.compile, backend=b) for b in ("numpy", "llvm")]])
 def test_batch_norm_keeps_its_digits_in_float32(wrap):
     assert not wrap(nn.BatchNorm1d(2))(np.full((1000, 2), 101325.3, f32)).numpy().any()
     x = (48.85 + 0.02 * np.random.default_rng(0).standard_normal((200_000, 2))).astype(f32)

@@ -201,7 +201,7 @@ class OwnLayer(nn.Linear):
     [
         (nn.Linear, {"epochs": 5}, []),
         (nn.Linear, {"epochs": 400}, ["numpy"]),
-        (nn.Linear, {"epochs": 10**6, "callback": lambda history: len(history) == 400}, ["numba"]),
+        (nn.Linear, {"epochs": 10**6, "callback": lambda history: len(history) == 400}, ["llvm"]),
         (nn.Linear, {"epochs": 400, "compile": False}, []),
         (OwnLayer, {"epochs": 400}, []),
         (OwnLayer, {"epochs": 5, "compile": True}, ["numpy"]),

@@ -88,7 +88,7 @@ def test_three_transforms(names):
 @pytest.mark.sweep
 @pytest.mark.parametrize("names", [("scan", "grad"), ("grad", "vmap"), ("scan", "vmap", "jacobian")], ids="-".join)
 def test_with_kernels(names):
-    check_nesting(names, "numba")
+    check_nesting(names, "llvm")
 
 
 @pytest.mark.sweep

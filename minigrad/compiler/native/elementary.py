@@ -1,59 +1,87 @@
-"""exp and tanh as straight-line code that vectorises. numba's own call the C library once per element."""
+"""exp, log and their kin as straight-line code on whole vectors. The C library's take one number at a time."""
 
 import math
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
-from llvmlite import ir
+
+from minigrad.compiler.native.code import Value
 
 _LN2_HIGH = 0.693145751953125  # Few enough bits that a whole multiple of it is exact.
 _LN2_LOW = 1.4286068203094172321e-6
 
 
-def _fused(builder: Any, a: Any, b: Any, c: Any) -> Any:
-    return builder.fadd(builder.fmul(a, b, flags=["contract"]), c, flags=["contract"])
+def _bits(x: Value) -> Value:
+    return x.view(np.dtype(f"i{x.dtype.itemsize}"))
 
 
-def _clamped(builder: Any, x: Any, limit: float) -> Any:
-    """A NaN fails both comparisons, and so stays."""
-    x = builder.select(builder.fcmp_ordered(">", x, x.type(limit)), x.type(limit), x)
-    return builder.select(builder.fcmp_ordered("<", x, x.type(-limit)), x.type(-limit), x)
+def _polynomial(x: Value, coefficients: Iterable[float]) -> Value:
+    """The coefficient of the highest power comes first."""
+    total, *rest = map(x.like, coefficients)
+    for coefficient in rest:
+        total = total.times_plus(x, coefficient)
+    return total
 
 
-def _split(builder: Any, x: Any, info: Any) -> tuple[Any, Any]:
+def _split(x: Value, low: float, high: float) -> tuple[Value, Value]:
     """(k, e^r - 1), where x = k ln 2 + r. With |r| at most 0.35, a short Taylor series is exact to rounding."""
-    real, whole = x.type, ir.IntType(info.bits)
-    shifter = real(1.5 * 2.0**info.nmant)  # Adding this rounds to a whole number, and leaves it in the low bits.
-    shifted = _fused(builder, x, real(1 / math.log(2)), shifter)
-    k = builder.fsub(shifted, shifter)
-    r = _fused(builder, k, real(-_LN2_LOW), _fused(builder, k, real(-_LN2_HIGH), x))
-    series = real(0)
-    for power in range(7 if info.bits == 32 else 13, 1, -1):
-        series = _fused(builder, series, r, real(1 / math.factorial(power)))
-    k = builder.sub(builder.bitcast(shifted, whole), builder.bitcast(shifter, whole))
-    return k, _fused(builder, series, builder.fmul(r, r), r)
+    x = x.like(high).where(x > high, x)  # A NaN fails both comparisons, and so stays.
+    x = x.like(low).where(x < low, x)
+    shifter = x.like(1.5 * 2.0 ** np.finfo(x.dtype).nmant)  # Adding it leaves a whole number in the low bits.
+    shifted = x.times_plus(1 / math.log(2), shifter)
+    k = shifted - shifter
+    r = k.times_plus(-_LN2_LOW, k.times_plus(-_LN2_HIGH, x))
+    series = _polynomial(r, [1 / math.factorial(n) for n in range(7 if x.dtype.itemsize == 4 else 13, 1, -1)])
+    return _bits(shifted) - _bits(shifter), series.times_plus(r * r, r)
 
 
-def _power_of_two(builder: Any, k: Any, real: Any, info: Any) -> Any:
-    return builder.bitcast(builder.shl(builder.add(k, k.type(info.maxexp - 1)), k.type(info.nmant)), real)
+def _power_of_two(k: Value, like: Value) -> Value:
+    info = np.finfo(like.dtype)
+    return ((k + (info.maxexp - 1)) << info.nmant).view(like.dtype)  # type: ignore[no-any-return]
 
 
-def exp(builder: Any, x: Any, dtype: Any) -> Any:
-    info = np.finfo(dtype)
-    k, rest = _split(builder, _clamped(builder, x, 0.9 * info.maxexp), info)
-    # In two factors, so that the result overflows and underflows where it should.
-    half = builder.ashr(k, k.type(1))
-    first, second = (_power_of_two(builder, each, x.type, info) for each in (half, builder.sub(k, half)))
-    return builder.fmul(_fused(builder, rest, first, first), second)
+def exp(x: Value) -> Value:
+    limit = 0.9 * np.finfo(x.dtype).maxexp
+    k, rest = _split(x, -limit, limit)
+    half = k >> 1  # 2^k goes in as two factors, so that the result overflows and underflows where it should.
+    first = _power_of_two(half, x)
+    return rest.times_plus(first, first) * _power_of_two(k - half, x)  # type: ignore[no-any-return]
 
 
-def tanh(builder: Any, x: Any, dtype: Any) -> Any:
+def expm1(x: Value) -> Value:
+    k, rest = _split(x, -60, 0.9 * np.finfo(x.dtype).maxexp)
+    half = k >> 1
+    first = _power_of_two(half, x)
+    result = rest.times_plus(first, first - _power_of_two(half - k, x)) * _power_of_two(k - half, x)
+    return result.call("llvm.copysign", x)  # type: ignore[no-any-return]
+
+
+def tanh(x: Value) -> Value:
     """m / (m + 2) for m = e^2x - 1, which keeps its digits near 0."""
-    info = np.finfo(dtype)
-    k, rest = _split(builder, _clamped(builder, builder.fadd(x, x), 40.0), info)
-    scale = _power_of_two(builder, k, x.type, info)
-    m = _fused(builder, rest, scale, builder.fsub(scale, x.type(1)))
-    return builder.fdiv(m, builder.fadd(m, x.type(2)))
+    k, rest = _split(x + x, -40, 40)
+    scale = _power_of_two(k, x)
+    m = rest.times_plus(scale, scale - 1)
+    return (m / (m + 2)).call("llvm.copysign", x)  # type: ignore[no-any-return]
 
 
-FORMS: dict[Any, Any] = {np.exp: exp, np.tanh: tanh}
+def log(x: Value) -> Value:
+    """x = 2^k (1 + f) with 1 + f near 1, and log(1 + f) = 2 (s + s³/3 + s⁵/5 + ...) for s = f / (2 + f)."""
+    info = np.finfo(x.dtype)
+    is_subnormal = x < info.tiny
+    bits = _bits((x * 2.0**60).where(is_subnormal, x))
+    exponent = (bits - _bits(x.like(0.5**0.5))) >> info.nmant
+    f = (bits - (exponent << info.nmant)).view(x.dtype) - 1
+    k = exponent.cast(np.dtype(np.int32)).cast(x.dtype) - x.like(60).where(is_subnormal, 0)
+    s = f / (f + 2)
+    series = _polynomial(s * s, [2 / n for n in range(9 if x.dtype.itemsize == 4 else 21, 1, -2)])
+    small = s.times_plus(series.times_plus(s * s, -f), k * _LN2_LOW)  # This uses 2s = f - sf, as f is exact.
+    result: Value = k.times_plus(_LN2_HIGH, f + small).where(x < math.inf, x)
+    return result.where(x > 0, x.like(-math.inf).where(x.equals(0), math.nan))
+
+
+def log1p(x: Value) -> Value:
+    """The logarithm of 1 + x as it rounds, plus a correction for what the rounding dropped."""
+    rounded = x + 1
+    correction = (x - (rounded - 1)) / rounded
+    result = log(rounded) + correction.where(correction.equals(correction), 0)
+    return result.call("llvm.copysign", x)  # type: ignore[no-any-return]

@@ -1,139 +1,157 @@
-"""Grouping elementwise steps and reductions into loop nests, so that intermediate values stay in registers."""
+"""Grouping steps into loop nests, so that the values between them stay in registers."""
 
 from __future__ import annotations
 
-import functools
-from collections import defaultdict
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
-from typing import Any, TypeAlias
-
-import numpy as np
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 from minigrad.arrays import Shape
-from minigrad.compiler.native.loops import Access, Loop, Statement
-from minigrad.compiler.native.lowering import Assemble, Call, Lowering, Map, Reduce
+from minigrad.compiler.native import ufuncs
+from minigrad.compiler.native.layout import Layout
+from minigrad.compiler.native.steps import SMALL, Call, Map, Product, Reduce, Repeat, Require, Step, Write
 from minigrad.compiler.program import Variable
 
-Locator: TypeAlias = Callable[[Variable], Any]  # Says where a kernel finds a root.
+# Limits that keep the time to build in proportion to the program's length.
+_LONGEST_NEST, _FURTHEST_MOVE = 100, 24
+# A product's tile repeats the steps that follow it for each of its rows, so they must be few.
+_AFTER_A_PRODUCT = 3
 
 
-@dataclass(eq=False)
 class Group:
-    """Steps that run in one loop nest over `shape`, or a single step of any other kind."""
+    """Steps that run in one loop nest over `shape`. A Call or a Repeat has no shape, and is alone in its group.
 
-    position: int
-    shape: Shape | None
-    steps: list[Any]
-    stored: list[Variable]  # The results that outlive it.
+    The sets are of roots. They are dicts, to have an order, so that a program always gives the same machine code.
+    """
 
-    @property
-    def is_call(self) -> bool:
-        return type(self.steps[0]) is Call
+    def __init__(self, step: Step, layout: Layout) -> None:
+        self.steps: list[Any] = [step]
+        self.shape = _shape_of(step)
+        self.body: list[Group] = []  # For a Repeat.
+        self.is_native = type(step) is not Call
+        self.reads = dict.fromkeys(root for operand in step.operands for root in layout.roots(operand))
+        # What it reads from memory, and not just at the element in hand.
+        is_elementwise = self.shape is not None and type(step) is not Product
+        views = [operand for operand in step.operands if operand in layout.aliases or not is_elementwise]
+        self.reads_around = dict.fromkeys(root for view in views for root in layout.roots(view))
+        self.writes = dict.fromkeys([step.out] if step.out else [])
+        self.holds = dict(self.writes) if type(step) in (Map, Product) else {}  # What it has in registers.
+        self.stored = dict(self.writes)  # What it leaves in memory.
+        if type(step) is Write:
+            indices = dict.fromkeys(layout.roots(step.part)[1:])
+            self.reads, self.reads_around = self.reads | indices, self.reads_around | indices
+        elif type(step) is Repeat:
+            self.body = _body(step, layout)
+            self.is_native = all(group.is_native for group in self.body)
+            self.writes = self.stored = dict.fromkeys([step.counter, *step.carries, *step.stacks])
+            inner = {root for group in self.body for root in group.writes} | {step.counter}
+            self.reads |= {root: None for group in self.body for root in group.reads if root not in inner}
+            self.reads_around = self.reads
 
-    @property
-    def operands(self) -> list[Variable]:
-        made = {step.out for step in self.steps}
-        return [x for step in self.steps for x in step.operands if type(x) is Variable and x not in made]
+    def take_in(self, earlier: Group) -> None:
+        self.steps = earlier.steps + self.steps
+        for name in ("reads", "reads_around", "writes", "holds", "stored"):
+            setattr(self, name, getattr(earlier, name) | getattr(self, name))
+
+    def depends_on(self, earlier: Group) -> bool:
+        return not (earlier.writes.keys().isdisjoint(self.reads) and earlier.writes.keys().isdisjoint(self.writes))
+
+    def can_take_in(self, earlier: Group) -> bool:
+        """Whether each element of this group needs only the same element of the earlier one."""
+        if self.shape is None or self.shape != earlier.shape or len(self.steps) + len(earlier.steps) > _LONGEST_NEST:
+            return False
+        if type(self.steps[0]) is Product:
+            return False
+        if type(earlier.steps[0]) is Product and not self._is_cheap():
+            return False
+        unfinished = earlier.writes.keys() - earlier.holds.keys()
+        return (
+            unfinished.isdisjoint(self.reads)
+            and earlier.holds.keys().isdisjoint(self.reads_around)
+            and earlier.holds.keys().isdisjoint(self.writes)
+        )
+
+    def _is_cheap(self) -> bool:
+        costly = ufuncs.LONG | ufuncs.ONE_AT_A_TIME
+        are_simple = all(type(step) is Map and step.function not in costly for step in self.steps)
+        return are_simple and len(self.steps) <= _AFTER_A_PRODUCT
+
+    def flattened(self) -> Iterator[Group]:
+        """This group, and all those inside it."""
+        yield self
+        for group in self.body:
+            yield from group.flattened()
 
 
-def fuse(lowering: Lowering, outputs: Collection[Variable]) -> list[Group]:
-    """Going backwards, an elementwise step joins the first group that reads it, if their shapes agree."""
-    readers: dict[Variable, list[tuple[Group, Variable]]] = defaultdict(list)
-    kept, groups = set(map(lowering.root, outputs)), []
-    for position, step in reversed(list(enumerate(lowering.steps))):
-        uses = readers[step.out]  # type: ignore[index]
-        group = min((each for each, _ in uses), key=lambda each: each.position, default=None)
-        is_direct = all(seen is step.out for each, seen in uses if each is group)
-        if not (type(step) is Map and group and group.shape == step.out.shape and is_direct):
-            shape = step.out.shape if type(step) is Map else step.operands[0].shape if type(step) is Reduce else None
-            groups.append(group := Group(position, shape, [], []))
-        group.steps.insert(0, step)
-        if step.out and (step.out in kept or not uses or any(each is not group for each, _ in uses)):
-            group.stored.append(step.out)
-        for operand in step.operands:
-            if type(operand) is Variable:
-                readers[lowering.root(operand)].append((group, operand))
+def _shape_of(step: Step) -> Shape | None:
+    if isinstance(step, Map | Product):
+        return step.out.shape
+    if isinstance(step, Reduce | Require):
+        return step.operands[0].shape
+    return step.part.shape if isinstance(step, Write) else None
+
+
+def fuse(steps: Sequence[Step], outputs: Collection[Variable], layout: Layout) -> list[Group]:
+    kept = set(map(layout.root, outputs))
+    groups = _with_neighbours_joined(_with_producers_joined(steps, kept, layout))
+    readers = Counter(root for group in groups for root in group.reads | group.writes)
+    for group in groups:
+        group.stored = {
+            root: None for root in group.writes if root not in group.holds or root in kept or readers[root] > 1
+        }
+    return groups
+
+
+def _with_producers_joined(steps: Sequence[Step], kept: set[Variable], layout: Layout) -> list[Group]:
+    """Going backwards, a step joins the first group that uses its result. One that nothing uses is dropped."""
+    groups: list[Group] = []
+    first_user: dict[Variable, tuple[int, Group]] = {}
+    for step in reversed(steps):
+        if type(step) in (Map, Reduce, Product) and step.out not in first_user and step.out not in kept:
+            continue
+        own = Group(step, layout)
+        place, group = first_user.get(step.out, (0, own)) if own.holds else (0, own)  # type: ignore[arg-type]
+        if group is not own and group.can_take_in(own):
+            group.take_in(own)
+        else:
+            place, group = len(groups), own
+            groups.append(own)
+        for root in own.reads | own.writes:
+            if place >= first_user.get(root, (0,))[0]:
+                first_user[root] = place, group
     return groups[::-1]
 
 
-def loops(group: Group, lowering: Lowering, pointer: Locator) -> list[Loop]:
-    """A group as a loop nest, after one that sets a reduction's starting values."""
-    if type(group.steps[0]) is Assemble:
-        return _assembly(group.steps[0], lowering, pointer)
-    shape = group.shape or ()
-    statements: list[Statement] = []
-    values: dict[Variable, int] = {}
-    before: list[Loop] = []
-
-    def emit(statement: Statement) -> int:
-        statements.append(statement)
-        return len(statements) - 1
-
-    access = functools.partial(_access, lowering, pointer, shape)
-
-    def value(operand: Any, dtype: Any) -> int:
-        if type(operand) is not Variable:
-            return emit(_constant(operand, dtype))
-        if operand not in values:
-            values[operand] = emit(Statement("load", operand.dtype, access=access(operand)))
-        return values[operand] if operand.dtype == dtype else emit(Statement("cast", dtype, (values[operand],)))
-
-    for step in group.steps:
-        out, dtype = step.out, step.out.dtype
-        if type(step) is Reduce:
-            before = [_fill(out, step.initial, pointer)]
-            emit(Statement("reduce", dtype, (value(step.operands[0], dtype),), access(out, step.axes), step.function))
-            continue
-        inputs = tuple(map(value, step.operands, step.dtypes))
-        values[out] = emit(Statement("call", dtype, inputs, function=step.function)) if step.function else inputs[0]
-        if out in group.stored:
-            emit(Statement("store", dtype, (values[out],), access(out)))
-    return [*before, _in_memory_order(Loop(shape, tuple(statements)))]
+def _with_neighbours_joined(groups: list[Group]) -> list[Group]:
+    """Groups that go over the same array share one pass, if either can move next to the other."""
+    done: list[Group] = []
+    for group in groups:
+        place = len(done)
+        large = [root for root in group.reads if root.size > SMALL and root.shape == group.shape]
+        for other in range(len(done) - 1, max(len(done) - _FURTHEST_MOVE, 0) - 1, -1) if large else ():
+            earlier, between = done[other], done[other + 1 :]
+            if earlier.shape is None:
+                break
+            shares = any(root in earlier.reads or root in earlier.writes for root in large)
+            if shares and type(earlier.steps[0]) is not Product and group.can_take_in(earlier):
+                can_rise = not any(map(group.depends_on, between))
+                if can_rise or not any(each.depends_on(earlier) for each in between):
+                    group.take_in(done.pop(other))
+                    place = other if can_rise else len(done)
+                    break
+        done.insert(place, group)
+    return done
 
 
-def _assembly(step: Assemble, lowering: Lowering, pointer: Locator) -> list[Loop]:
-    nests, dtype = [_fill(step.out, 0, pointer)] if step.added else [], step.out.dtype
-    for operand, part in zip(step.operands, step.parts):
-        source, target = (_access(lowering, pointer, part.shape, each) for each in (operand, part))
-        write = Statement("reduce" if step.added else "store", dtype, (0,), target, np.add)
-        nests.append(_in_memory_order(Loop(part.shape, (Statement("load", dtype, access=source), write))))
-    return nests
-
-
-def _access(lowering: Lowering, pointer: Locator, shape: Shape, variable: Variable, reduced: Shape = ()) -> Access:
-    """A variable as a loop nest over `shape` meets it."""
-    model = lowering.model(variable)
-    if reduced and model.ndim < len(shape):
-        model = np.expand_dims(model, reduced)
-    strides = tuple(stride // model.itemsize for stride in np.broadcast_to(model, shape).strides)
-    return Access(pointer(lowering.root(variable)), lowering.offset(variable), strides)
-
-
-def _fill(out: Variable, number: Any, pointer: Locator) -> Loop:
-    store = Statement("store", out.dtype, (0,), Access(pointer(out), 0, (1,)))
-    return Loop((out.size,), (_constant(number, out.dtype), store))
-
-
-def _constant(number: Any, dtype: Any) -> Statement:
-    return Statement("constant", dtype, text=repr(dtype.type(number).item()))
-
-
-def _in_memory_order(loop: Loop) -> Loop:
-    """Put the axis with the shortest steps innermost, and merge axes that every array crosses evenly."""
-    shape, accesses = loop.sizes, loop.accesses
-
-    def spread(axis: int) -> float:
-        moving = [abs(each.strides[axis]) for each in accesses if each.strides[axis]]
-        return sum(moving) / max(len(moving), 1)
-
-    axes: list[int] = []
-    sizes: list[int] = []
-    for axis in sorted((axis for axis, size in enumerate(shape) if size > 1), key=spread, reverse=True):
-        if axes and all(each.strides[axes[-1]] == each.strides[axis] * shape[axis] for each in accesses):
-            axes[-1], sizes[-1] = axis, sizes[-1] * shape[axis]
+def _body(loop: Repeat, layout: Layout) -> list[Group]:
+    """A new carry is written over the old one if nothing needs that any more, and is otherwise copied at the end."""
+    groups, copies = fuse(loop.steps, loop.carries.values(), layout), []
+    writer = {root: place for place, group in enumerate(groups) for root in group.writes}
+    last_reader = {root: place for place, group in enumerate(groups) for root in group.reads}
+    for old, new in loop.carries.items():
+        is_free = last_reader.get(old, 0) <= writer[new] and old not in groups[writer[new]].reads_around
+        if is_free and layout.strides(old) == layout.strides(new):
+            layout.homes[new] = old
         else:
-            axes.append(axis)
-            sizes.append(shape[axis])
-    reordered = [each._replace(strides=tuple(each.strides[axis] for axis in axes)) for each in accesses]
-    return loop._replace(sizes=tuple(sizes)).with_accesses(reordered)
+            copies.append(Group(Map(old, [new], None, [old.dtype]), layout))
+    return groups + copies

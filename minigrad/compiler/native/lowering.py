@@ -1,269 +1,311 @@
-"""Rewriting instructions as the few things that a kernel can do. Whatever does not fit stays a NumPy call."""
+"""Rewriting instructions as the steps that a kernel can do. Whatever does not fit stays a NumPy call."""
 
 from __future__ import annotations
 
+import functools
+import math
 import operator
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from minigrad import tree
-from minigrad.arrays import FLOATS, Array, Shape
+from minigrad.arrays import FLOATS, Function, Shape
 from minigrad.compiler import program
-from minigrad.compiler.native import loops
+from minigrad.compiler.native import indexing, ufuncs
+from minigrad.compiler.native.code import BOOL, INDEX
+from minigrad.compiler.native.layout import Layout
+from minigrad.compiler.native.steps import SMALL, Call, Map, Product, Reduce, Repeat, Require, Step, Write
 from minigrad.compiler.program import Instruction, Variable, check
-from minigrad.ops import facade
+from minigrad.compiler.replay.loop import run_loop
+from minigrad.ops import facade, index
 from minigrad.ops.elementwise import keep
-from minigrad.ops.index import Index, is_basic, scatter_add
 from minigrad.ops.shape import along, end_to_end
 from minigrad.ops.sums import LONG_SUM
 
-# Past this many multiplications BLAS may start threads, and those should be NumPy's rather than SciPy's.
-_SMALL_PRODUCT = 1 << 18
-_BOOL = np.dtype(bool)
+# Past this many multiplications, or for a matrix times a vector past this many, NumPy's BLAS is quicker.
+_SMALL_PRODUCT, _SMALL_MATRIX = 1 << 22, 1 << 16
 _REDUCTIONS = (np.add, np.multiply, np.maximum, np.minimum)
+_ON_NUMBERS = (operator.add, operator.sub, operator.mul, operator.neg, operator.truediv, operator.pow)
 
 
-@dataclass(eq=False)
-class Map:
-    """An elementwise step: a ufunc, np.where, or None for a copy. Each operand is first cast to its dtype."""
-
-    out: Variable
-    function: Any
-    operands: list[Any]  # Variables and NumPy scalars.
-    dtypes: list[np.dtype[Any]]
+class Unsupported(Exception):
+    """A kernel cannot do this instruction."""
 
 
-@dataclass(eq=False)
-class Reduce:
-    out: Variable
-    function: np.ufunc
-    operands: list[Any]
-    axes: Shape
-    initial: Any
-
-
-@dataclass(eq=False)
-class Assemble:
-    """Each operand goes to a part of the result. Those that are `added` start from zeros, and may overlap."""
-
-    out: Variable
-    operands: list[Any]
-    parts: list[Variable]  # Views of the result.
-    added: bool
-
-
-@dataclass(eq=False)
-class Product:
-    out: Variable
-    operands: list[Any]
-
-
-@dataclass(eq=False)
-class Check:
-    operands: list[Any]
-    out = None
-
-
-@dataclass(eq=False)
-class Call:
-    instruction: Instruction
-    out: Variable
-    operands: list[Any]
-
-
-@dataclass
-class Alias:
-    """A view. Kernels read it straight from its root's memory, with other strides."""
-
-    root: Variable
-    instruction: Any  # What makes it in Python.
+def _needs(condition: Any) -> None:
+    if not condition:
+        raise Unsupported
 
 
 class Lowering:
-    def __init__(self, instructions: list[Instruction]) -> None:
-        self.steps: list[Map | Reduce | Assemble | Product | Check | Call] = []
-        self.aliases: dict[Variable, Alias] = {}
-        self.constants: dict[Variable, Array] = {}
-        self._models: dict[Variable, Array] = {}
-        self._copies: dict[Variable, Variable] = {}
-        for instruction in instructions:
-            count = len(self.steps)
-            if not self._lowered(instruction):
-                self.steps[count:] = [Call(instruction, instruction.out, instruction.variables)]
+    """The steps for a program, or for the body of a loop, which uses the `captured` variables of an `outer` one."""
 
-    def root(self, variable: Variable) -> Variable:
-        return self.aliases[variable].root if variable in self.aliases else variable
+    def __init__(
+        self,
+        instructions: Sequence[Instruction],
+        layout: Layout,
+        outer: Lowering | None = None,
+        captured: Collection[Variable] = (),
+    ) -> None:
+        self.layout, self._outer, self._captured = layout, outer, captured
+        self.steps: list[Step] = []
+        self._made: dict[tuple[Any, ...], Variable] = {}
+        self._items: dict[Variable, dict[int, Variable]] = {}  # The variables that unpack each loop's results.
+        for each in instructions:
+            if each.function is run_loop:
+                self._items[each.out] = {}
+            elif self._unpacks_a_loop(each):
+                self._items[each.args[0]][each.args[1]] = each.out
+        for each in instructions:
+            try:
+                self._lower(each)
+            except Unsupported:
+                self._items.pop(each.out, None)
+                self.steps.append(Call(each.out, each.variables, each))
 
-    def offset(self, variable: Variable) -> int:
-        """How many elements into its root's memory a variable starts."""
-        model, root = self.model(variable), self.model(self.root(variable))
-        return int((model.ctypes.data - root.ctypes.data) // model.itemsize)
+    def _unpacks_a_loop(self, each: Instruction) -> bool:
+        return each.function is operator.getitem and type(each.args[0]) is Variable and each.args[0] in self._items
 
-    def model(self, variable: Variable) -> Array:
-        """An array that is laid out as the variable will be. NumPy then does all the arithmetic on strides."""
-        if variable not in self._models:
-            self._models[variable] = variable.laid_out(np.empty(variable.size, variable.dtype))
-        return self._models[variable]
+    def _lower(self, instruction: Instruction) -> None:
+        function, args, options, out = instruction.function, instruction.args, instruction.options, instruction.out
+        if self._unpacks_a_loop(instruction):
+            return
+        if function is run_loop:
+            return self._loop(self._items[out], *args)
+        _needs(all(map(_is_native, [out, *tree.leaves((args, options), Variable | np.ndarray | np.generic)])))
+        if function is check:
+            self.steps.append(Require([self._map(None, args[0], dtype=BOOL)]))
+        elif out.weak:
+            self._on_numbers(instruction)
+        elif function is operator.getitem and type(args[0]) is Variable:
+            self._getitem(instruction, args[1] if type(args[1]) is tuple else (args[1],))
+        elif function is index.getitem.forward:
+            self._map(None, self._indexed(self.layout.variable(args[0]), options["index"]), out=out)
+        elif function in program.VIEWS:
+            self._view(instruction)
+        elif function in (operator.matmul, np.matmul) and not options:
+            self._product(out, *args)
+        elif getattr(function, "__self__", None) in _REDUCTIONS and function.__name__ == "reduce":
+            self._reduce(out, function.__self__, *args, **options)  # type: ignore[attr-defined]
+        elif function is facade.astype or (function is np.asarray and len(args) == 1 and not options):
+            self._map(None, args[0], out=out)
+        elif function is keep.forward:
+            self._map(np.where, args[1], args[0], 0, out=out)
+        elif function is np.where and len(args) == 3:
+            self._map(np.where, *args, out=out)
+        elif function is np.clip and len(args) == 3 and not options and out.dtype in FLOATS:
+            self._map(np.minimum, self._map(np.maximum, *args[:2], dtype=out.dtype), args[2], out=out)
+        elif function is index.scatter_add.forward:
+            self._map(None, 0, out=out)
+            self._write(out, args, options["indices"], is_added=True)
+        elif function is index.setitem.forward and index.is_basic(options["index"]):
+            self._map(None, args[0], out=out)
+            self._write(out, args[1:], [options["index"]])
+        elif function in (np.concatenate, np.stack) and len(args) == 2 and not options:
+            self._join(out, function, *args)
+        else:
+            self._ufunc(instruction)
 
-    def is_in_c_order(self, variable: Variable) -> bool:
-        return bool(self.model(variable).flags.c_contiguous)
+    # Elementwise work.
 
-    def copy(self, source: Variable) -> Variable:
-        """The same values in fresh memory, in C order."""
-        out = self._like(np.empty(source.shape, source.dtype))
-        self.steps.append(Map(out, None, [source], [source.dtype]))
+    def _map(self, function: Any, *args: Any, out: Variable | None = None, dtype: Any = None) -> Variable:
+        """The operands are cast to `dtype`, which is by default that of `out`, or else of the first."""
+        dtype = np.dtype(dtype if dtype is not None else out.dtype if out else args[0].dtype)
+        dtypes = [BOOL, dtype, dtype] if function is np.where else [dtype] * len(args)
+        operands = list(map(self._operand, args, dtypes))
+        if out is None:
+            shape = np.broadcast_shapes(*[each.shape for each in operands])
+            out = self.layout.new(shape, BOOL if function in (np.less, np.equal) else dtype)
+        self.steps.append(Map(out, operands, function, dtypes))
         return out
 
-    def _like(self, example: Array) -> Variable:
-        variable = Variable(f"copy_{len(self._models)}_", example)
-        self._models[variable] = example
-        return variable
+    def _operand(self, arg: Any, dtype: np.dtype[Any]) -> Variable:
+        _needs(isinstance(arg, Variable | np.ndarray | np.generic | int | float))
+        if type(arg) is Variable:
+            # NumPy raises if a Python integer does not fit, and a float out of range has no certain integer.
+            _needs(dtype.kind in "fb" or (arg.dtype.kind != "f" and (dtype == INDEX or not arg.weak)))
+            return arg
+        _needs(type(arg) is not int or (abs(arg) < 2**63 and np.array(arg).astype(dtype) == arg))
+        with np.errstate(over="ignore", invalid="ignore"):
+            values = np.asarray(arg).astype(dtype)
+        bits = values.view(f"u{dtype.itemsize}")
+        return self.layout.variable(values.flat[0] if (bits == bits.flat[0]).all() else values)
 
-    def _lowered(self, instruction: Instruction) -> bool:
-        function, args, out, variables = instruction.function, instruction.args, instruction.out, instruction.variables
-        arrays = [out, *variables, *tree.leaves(args, np.ndarray | np.generic)]
-        if function is check:
-            if args[0].weak or not _is_native(args[0]):
-                return False
-            every, axes = self._like(np.empty((), bool)), tuple(range(len(args[0].shape)))
-            self.steps += [Reduce(every, np.logical_and, [args[0]], axes, True), Check([every])]
-            return True
-        if out.weak or not all(map(_is_native, arrays)):
-            return False
-        if function in program.VIEWS:
-            return self._view(instruction)
-        if function in (operator.matmul, np.matmul) and not instruction.options:
-            return self._product(out, *args)
-        if getattr(function, "__self__", None) in _REDUCTIONS and function.__name__ == "reduce":
-            return self._reduce(out, function.__self__, *args, **instruction.options)  # type: ignore[attr-defined]
-        if function is facade.astype:
-            return (args[0].dtype.kind != "f" or out.dtype.kind in "fb") and self._map(out, None, args[:1], [out.dtype])
-        if function is keep.forward or (function is np.where and len(args) == 3):
-            operands = args if function is np.where else (args[1], args[0], 0)
-            return self._map(out, np.where, operands, [_BOOL, out.dtype, out.dtype])
-        if function is scatter_add.forward:
-            return self._assemble(out, args, instruction.options["indices"], added=True)
-        if function in (np.concatenate, np.stack) and len(args) == 2 and not instruction.options:
-            return self._join(out, function, *args)
-        if function is np.clip and len(args) == 3 and not instruction.options:
-            return self._clip(out, *args)
-        ufunc = instruction.ufunc
-        if ufunc is None:
-            return False
-        dtypes = instruction.loop_dtypes()
-        return loops.is_worth_a_loop(ufunc, dtypes, out.size) and self._map(out, ufunc, args, list(dtypes[:-1]))
+    def _ufunc(self, instruction: Instruction) -> None:
+        ufunc, args, out = instruction.ufunc, instruction.args, instruction.out
+        _needs(ufunc is not None)
+        dtypes = instruction.loop_dtypes()[:-1]
+        if ufunc is np.power and out.dtype in FLOATS and type(args[1]) in (int, float) and args[1] in range(-8, 17):
+            self._map(None, self._power(self._map(None, args[0], dtype=out.dtype), int(args[1])), out=out)
+        else:
+            _needs(ufuncs.is_worth_a_kernel(ufunc, dtypes, out.size))
+            self._map(ufunc, *args, out=out, dtype=dtypes[0])
 
-    def _map(self, out: Variable, function: Any, args: Any, dtypes: list[np.dtype[Any]]) -> bool:
-        operands = []
-        for arg, dtype in zip(args, dtypes):
-            if type(arg) is Variable:
-                operands.append(arg)
-            elif type(arg) is np.ndarray and not (arg == arg.flat[0]).all():
-                operands.append(self._variable(arg))
-            elif type(arg) in (list, tuple) or (type(arg) is int and np.array(arg).astype(dtype) != arg):
-                return False
-            else:
-                operands.append(np.asarray(arg).flat[0].astype(dtype))
-        self.steps.append(Map(out, function, operands, dtypes))
-        return True
+    def _power(self, x: Variable, exponent: int) -> Any:
+        """By repeated squaring."""
+        if exponent < 2:
+            return self._power(self._map(np.reciprocal, x), -exponent) if exponent < 0 else x if exponent else 1
+        even = self._map(np.square, self._power(x, exponent // 2))
+        return self._map(np.multiply, even, x) if exponent % 2 else even
 
-    def _join(self, out: Variable, function: Any, pieces: Any, axis: Any) -> bool:
-        if type(axis) is not int or type(pieces) not in (list, tuple) or not all(hasattr(p, "shape") for p in pieces):
-            return False
-        places = range(len(pieces)) if function is np.stack else end_to_end([p.shape[axis] for p in pieces])
-        return self._assemble(out, pieces, [along(axis, len(out.shape), place) for place in places], added=False)
+    def _on_numbers(self, instruction: Instruction) -> None:
+        """Python's own arithmetic, as on a step count. Where it would raise, or outgrow an int64, the kernel fails."""
+        out = instruction.out
+        _needs(instruction.function in _ON_NUMBERS and all(each.kind is not bool for each in instruction.variables))
+        self._ufunc(instruction)
+        if out.kind is int or instruction.function in (operator.truediv, operator.pow):
+            size = self._map(np.absolute, self._map(instruction.ufunc, *instruction.args, dtype=float))
+            self.steps.append(Require([self._map(np.less, size, 2.0**53 if out.kind is int else math.inf)]))
 
-    def _assemble(self, out: Variable, pieces: Sequence[Any], indices: Sequence[Index], added: bool) -> bool:
-        if not all(map(is_basic, indices)) or any(p.dtype != out.dtype for p in pieces):
-            return False
-        parts = [self._like(self.model(out)[_as_view(index)]) for index in indices]
-        self.aliases.update({part: Alias(out, None) for part in parts})
-        self.steps.append(Assemble(out, list(map(self._variable, pieces)), parts, added))
-        return True
+    def _copy(self, source: Variable) -> Variable:
+        """The same values in fresh memory, in C order."""
+        return self._map(None, source)
 
-    def _clip(self, out: Variable, x: Any, low: Any, high: Any) -> bool:
-        if low is None or high is None or out.dtype not in FLOATS:
-            return False
-        raised, dtypes = self._like(self.model(out).copy("K")), [out.dtype] * 2
-        return self._map(raised, np.maximum, (x, low), dtypes) and self._map(out, np.minimum, (raised, high), dtypes)
+    def _once(self, make: Callable[..., Variable], source: Variable, *settings: Any) -> Variable:
+        """Make something from a variable only once, and outside every loop that it does not change in."""
+        if self._outer and source in self._captured:
+            return self._outer._once(make, source, *settings)
+        key = (make, source, *settings)
+        if key not in self._made:
+            self._made[key] = make(self, source, *settings)
+        return self._made[key]
 
-    def _variable(self, value: Any) -> Variable:
-        if type(value) is Variable:
-            return value
-        variable = self._like(np.empty(np.shape(value), np.asarray(value).dtype))
-        self.constants[variable] = value
-        return variable
+    # Views and indexing.
 
-    def _view(self, instruction: Instruction) -> bool:
+    def _view(self, instruction: Instruction, *settings: Any) -> None:
         source, *rest = instruction.args
-        function = instruction.function
-        if type(source) is not Variable or not source.is_array or len(instruction.variables) > 1:
-            return False
-        if function is operator.getitem:
-            index = rest[0] if type(rest[0]) is tuple else (rest[0],)
-            if not is_basic(index):
-                return False
-            rest = [_as_view(index)]
-        view = function(self.model(source), *rest, **instruction.options)
-        if not np.may_share_memory(view, self.model(source)):
-            source = self.copy(source)
-            view = function(self.model(source), *rest, **instruction.options)
-        if type(view) is not np.ndarray:
-            return False
-        self._models[instruction.out] = view
-        self.aliases[instruction.out] = Alias(
-            self.root(source), replace(instruction, args=(source, *instruction.args[1:]))
-        )
-        return True
+        _needs(type(source) is Variable and source.is_array and len(instruction.variables) == 1)
+
+        def view_of(variable: Variable) -> Any:
+            return instruction.function(self.layout.model(variable), *(settings or rest), **instruction.options)
+
+        if not np.may_share_memory(view_of(source), self.layout.model(source)):
+            source = self._once(Lowering._copy, source)
+        _needs(type(view := view_of(source)) is np.ndarray)
+        self.layout.view(source, view, instruction=replace(instruction, args=(source, *rest)))
+
+    def _getitem(self, instruction: Instruction, parts: index.Index) -> None:
+        if index.is_basic(parts):
+            self._view(instruction, indexing.as_view(parts))
+        else:
+            self._map(None, self._indexed(instruction.args[0], parts), out=instruction.out)
+
+    def _indexed(self, x: Variable, parts: index.Index) -> Variable:
+        """`x[parts]` as a view, even if there are arrays of indices among the parts."""
+        _needs(all(map(indexing.is_supported, parts)))
+        return indexing.view(self.layout, x, parts, functools.partial(self._once, Lowering._positions))
+
+    def _positions(self, indices: Variable, length: int) -> Variable:
+        """Indices counted from 0. One that is out of range fails the kernel, and is made harmless until it does."""
+        given = self._map(None, indices, dtype=INDEX)
+        wanted = self._map(np.where, self._map(np.less, given, 0), self._map(np.add, given, length), given, dtype=INDEX)
+        safe = self._map(np.minimum, self._map(np.maximum, wanted, 0), length - 1)
+        self.steps.append(Require([self._map(np.equal, safe, wanted)]))
+        return safe
+
+    def _write(self, out: Variable, values: Any, indices: Sequence[index.Index], is_added: bool = False) -> None:
+        writes = []
+        for value, parts in zip(values, indices):
+            operand, part = self._operand(value, out.dtype), self._indexed(out, parts)
+            _needs(operand.ndim <= part.ndim)
+            writes += [Write(out, [operand], part, is_added)] if part.size else []
+        self.steps += writes
+
+    def _join(self, out: Variable, function: Any, pieces: Any, axis: Any) -> None:
+        _needs(type(axis) is int and type(pieces) in (list, tuple) and all(hasattr(p, "shape") for p in pieces))
+        places = range(len(pieces)) if function is np.stack else end_to_end([p.shape[axis] for p in pieces])
+        self._write(out, pieces, [along(axis, out.ndim, place) for place in places])
+
+    def _expanded(self, variable: Variable, axes: Shape) -> Variable:
+        return self.layout.view(variable, np.expand_dims(self.layout.model(variable), axes)) if axes else variable
+
+    # Reductions and products.
 
     def _reduce(
         self, out: Variable, ufunc: np.ufunc, x: Any, axis: Any = 0, dtype: Any = None, *rest: Any, **options: Any
-    ) -> bool:
-        if rest or options.keys() - {"keepdims", "initial"} or tree.leaves((axis, options), Variable):
-            return False
-        if type(x) is not Variable or not x.shape or out.dtype == bool:
-            return False
-        low, high = (-np.inf, np.inf) if out.dtype in FLOATS else (np.iinfo(out.dtype).min, np.iinfo(out.dtype).max)
-        identity = low if ufunc is np.maximum else high if ufunc is np.minimum else ufunc.identity
-        axes = normalize_axis_tuple(range(len(x.shape)) if axis is None else axis, len(x.shape))
-        initial = identity if options.get("initial") is None else options["initial"]
-        # A sum down columns runs in memory, one term at a time, so a long one needs the digits of float64.
-        is_wide = ufunc is np.add and out.dtype == np.float32 and out.size > 1 and x.size > out.size * LONG_SUM
-        total = self._like(self.model(out).astype(float)) if is_wide else out
-        self.steps.append(Reduce(total, ufunc, [x], axes, initial))
-        return not is_wide or self._map(out, None, [total], [out.dtype])
+    ) -> None:
+        _needs(not (rest or options.keys() - {"keepdims", "initial"} or tree.leaves((axis, options), Variable)))
+        _needs(type(x) is Variable and x.shape and out.dtype != bool)
+        axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
+        self._combine(
+            out, ufunc, self._operand(x, out.dtype), axes if out.ndim < x.ndim else (), options.get("initial")
+        )
 
-    def _product(self, out: Variable, a: Any, b: Any) -> bool:
-        if not all(hasattr(x, "dtype") and x.dtype == out.dtype and len(x.shape) in (1, 2) for x in (a, b)):
-            return False
-        inner = a.shape[-1]
-        if inner == 1 and len(out.shape) == 2:  # An outer product is elementwise, and so can be fused.
-            return self._map(out, np.multiply, (a, b), [out.dtype] * 2)
-        if out.dtype not in FLOATS or out.size * inner > _SMALL_PRODUCT:
-            return False
-        factors = [self._variable(a), self._variable(b)]
-        out.order = tuple(range(len(out.shape)))
-        # BLAS is a third quicker if the right factor is in C order, which repays copying a small one.
-        in_order = [False, factors[1].size * 4 <= factors[0].size]
-        self.steps.append(Product(out, list(map(self._for_blas, factors, in_order))))
-        return True
+    def _combine(self, out: Variable, ufunc: np.ufunc, x: Variable, missing: Shape, initial: Any = None) -> None:
+        """Reduce `x` to the shape of `out`, which lacks the `missing` axes."""
+        is_long = ufunc is np.add and out.dtype == np.float32 and x.size > out.size * LONG_SUM
+        total = self.layout.new(out.shape, float) if is_long else out  # float32 would lose digits.
+        initial = ufuncs.identity(ufunc, out.dtype) if initial is None else initial
+        self.steps.append(Reduce(total, [x], ufunc, self._expanded(total, missing), initial))
+        if is_long:
+            self._map(None, total, out=out)
 
-    def _for_blas(self, variable: Variable, in_order: bool) -> Variable:
-        flags = self.model(variable).flags
-        if flags.c_contiguous or (flags.f_contiguous and not in_order):
-            return variable
-        if variable not in self._copies:
-            self._copies[variable] = self.copy(variable)
-        return self._copies[variable]
+    def _product(self, out: Variable, a: Any, b: Any) -> None:
+        _needs(out.dtype in FLOATS and all(getattr(x, "dtype", None) == out.dtype for x in (a, b)))
+        rows, inner, columns = a.shape[-2] if a.ndim > 1 else 1, a.shape[-1], b.shape[-1] if b.ndim > 1 else 1
+        if inner == 1 and min(a.ndim, b.ndim) > 1:  # An outer product is elementwise, and so can be fused.
+            self._map(np.multiply, a, b, out=out)
+            return
+        is_by_a_vector = 1 in (rows, columns)
+        _needs(rows * inner * columns <= (_SMALL_MATRIX if is_by_a_vector else _SMALL_PRODUCT))
+        _needs(is_by_a_vector or inner <= 4 * LONG_SUM)
+        a, b = self.layout.variable(a), self.layout.variable(b)
+        if not is_by_a_vector:
+            b = b if self.layout.strides(b)[-1] == 1 else self._once(Lowering._copy, b)  # Tiles read it by rows.
+            out.order = tuple(range(out.ndim))
+        left = self._expanded(a, (-1,) if a.ndim > 1 else (0, -1))
+        right = self._expanded(b, (-3,) if b.ndim > 1 else (0, -1))
+        if is_by_a_vector:
+            missing = (*[-3] * (a.ndim == 1), -2, *[-1] * (b.ndim == 1))
+            self._combine(out, np.add, self._map(np.multiply, left, right), missing)
+        else:
+            self.steps.append(Product(out, [left, right]))
 
+    # Loops.
 
-def _as_view(index: Index) -> Index:
-    """An index that gives a 0-d view where it would give a scalar."""
-    return index if ... in index else (*index, ...)
+    def _loop(
+        self, outs: dict[int, Variable], step: Any, length: Any, is_reversed: bool, carry: Any, xs: Any, captured: Any
+    ) -> None:
+        _needs(all(_is_native(x) for x in (*carry, *xs, *step.results, *outs.values()) if hasattr(x, "dtype")))
+        layout, count = self.layout, len(carry)
+        # A loop shares variables with the loop for its gradient, so each gets its own.
+        names = {each: layout.renamed(each) for each in [*step.inputs, *(each.out for each in step.instructions)]}
+        names |= zip(step.inputs[count + len(xs) :], captured)
+        # A large carry is updated where its last value is wanted. A small one is kept apart, to stay in registers.
+        names |= {each: outs[i] for i, each in enumerate(step.inputs[:count]) if each.size > SMALL and i in outs}
+        carries = [self._map(None, start, out=names[each]) for each, start in zip(step.inputs, carry)]
+
+        counter = layout.renamed(Variable("turn", 0))
+        rows = [self._row(names[each], x, counter) for each, x in zip(step.inputs[count:], xs)]
+        rename: Function = functools.partial(tree.mapped, lambda x: names[x] if type(x) is Variable else x)
+        instructions = [
+            replace(each, args=rename(each.args), options=rename(each.options), out=names[each.out])
+            for each in step.instructions
+        ]
+        body = Lowering([*filter(None, rows), *instructions], layout, self, captured)
+
+        results, stacks = rename(step.results), {i: out for i, out in outs.items() if i >= count}
+        for i, stack in stacks.items():
+            row = layout.view(stack, layout.model(stack)[0, ...], ((counter, layout.strides(stack)[0]),))
+            body.steps.append(Write(stack, [body._operand(results[i], stack.dtype)], row, False))
+        new = {old: body._map(None, each, out=layout.new(old.shape, old.dtype)) for old, each in zip(carries, results)}
+        self.steps.append(Repeat(counter, length, is_reversed, body.steps, new, list(stacks.values())))
+        for i, last in enumerate(carries):
+            if outs.get(i, last) is not last:
+                self._map(None, last, out=outs[i])
+
+    def _row(self, row: Variable, x: Any, counter: Variable) -> Instruction | None:
+        """Make `row` stand for `x[counter]`. A Python number needs an instruction too, to become one."""
+        x, view = self.layout.variable(x), self.layout.new((), row.dtype) if row.weak else row
+        shift = counter, self.layout.strides(x)[0]
+        self.layout.view(
+            x, self.layout.model(x)[0, ...], (shift,), Instruction(operator.getitem, (x, counter), {}, view)
+        )
+        return Instruction(row.kind, (view,), {}, row) if row.weak else None
 
 
 def _is_native(x: Any) -> bool:

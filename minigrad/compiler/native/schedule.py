@@ -4,97 +4,94 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable
-from typing import Any
+from collections import Counter
 
 import numpy as np
 
 from minigrad.compiler.namespace import fits
-from minigrad.compiler.native import kernels
-from minigrad.compiler.native.fusion import Group, fuse, loops
-from minigrad.compiler.native.kernels import Factor, Gemm, Pointer, Require
-from minigrad.compiler.native.lowering import Call, Check, Lowering, Product
+from minigrad.compiler.native import kernels, memory
+from minigrad.compiler.native.fusion import Group, fuse
+from minigrad.compiler.native.layout import Layout
+from minigrad.compiler.native.lowering import Lowering
 from minigrad.compiler.native.memory import Banks, Memory
+from minigrad.compiler.native.steps import Call
 from minigrad.compiler.program import Variable
 from minigrad.compiler.replay.source import Body, NumPySource
 from minigrad.compiler.trace.recording import Recording
 
 
 def kernel_body(recording: Recording) -> Body:
-    lowering, outputs, loads = Lowering(recording.instructions), recording.outputs(), recording.inputs.loads
-    groups = _numbers_first(fuse(lowering, outputs), set(loads))
-    memory = Memory(recording, lowering, groups)
-    writer = _Writer(recording, lowering, memory)
+    layout, outputs, loads = Layout(), recording.outputs(), recording.inputs.loads
+    groups = fuse(Lowering(recording.instructions, layout).steps, outputs, layout)
+    places = Memory(recording, layout, groups)
+    writer = _Writer(recording, places)
     writer.open_banks()
-    for is_call, run in itertools.groupby(groups, key=lambda group: group.is_call):
-        if is_call:
-            for group in run:
-                writer.call(group.steps[0])
-        else:
-            writer.kernel(list(run))
+    writer.make_fresh_arrays()
+    writer.block(groups)
     for variable in outputs:
         writer.expose(variable)
 
-    reused = {*memory.offsets, *(variable for variable, load in loads.items() if load.is_argument)}
-    borrowed = {variable for variable in outputs if variable.kind is np.ndarray and lowering.root(variable) in reused}
-    return Body(writer.lines, borrowed, frozenset(memory.old))
-
-
-def _numbers_first(groups: list[Group], known: set[Variable]) -> list[Group]:
-    """Arithmetic on Python numbers, such as step counts, goes first, so that it splits no kernel."""
-    early, rest = [], []
-    for group in groups:
-        step = group.steps[0]
-        is_arithmetic = group.is_call and step.out.weak and step.instruction.is_movable
-        if is_arithmetic and all(operand.weak and operand in known for operand in step.operands):
-            known.add(step.out)
-            early.append(group)
-        else:
-            rest.append(group)
-    return early + rest
+    reused = {*places.offsets, *(variable for variable, load in loads.items() if load.is_argument)}
+    borrowed = {variable for variable in outputs if variable.kind is np.ndarray and layout.root(variable) in reused}
+    copies = Counter(map(layout.root, outputs))
+    alone = {root for root in places.fresh if copies[root] == 1}
+    unshared = {
+        v for v in outputs if layout.root(v) in alone and layout.is_in_c_order(v) and v.size == layout.root(v).size
+    }
+    return Body(writer.lines, borrowed, frozenset(places.old), frozenset(v for v in unshared if v.kind is np.ndarray))
 
 
 class _Writer:
-    def __init__(self, recording: Recording, lowering: Lowering, memory: Memory) -> None:
-        self.names, self.lowering, self.memory = recording.inputs.names, lowering, memory
+    def __init__(self, recording: Recording, places: Memory) -> None:
+        self.names, self.layout, self.memory = recording.inputs.names, places.layout, places
         self.source = NumPySource(self.names, tuned=True)
-        self.in_python = {*recording.inputs.loads, *memory.new}
+        self.in_python = {*recording.inputs.loads, *places.new, *places.fresh}
         self.lines: list[str] = []
 
     def open_banks(self) -> None:
         old, new = self.memory.old, list(self.memory.new)
         banks = self.names.name(Banks(new), "banks")
-        self.lines.append(f"old = {banks}.latest")
-        if old:
-            by_position = {position: variable.name for variable, position in old.items()}
+        if old:  # State that the last call left is known to fit.
             self.lines += [
-                "held = old.arrays",
-                f"if not ({' and '.join(f'{name} is held[{position}]' for position, name in by_position.items())}):",
+                f"held = {banks}.latest",
+                f"if not ({' and '.join(f'{v.name} is held[{position}]' for v, position in old.items())}):",
                 f"    if not ({' and '.join(fits(v.name, v, self.names) for v in old)}): return MISS",
-                f"    old = {banks}.adopt({', '.join(by_position.get(i, 'None') for i in range(len(new)))})",
+                *(f"    {v.name} = np.asarray({v.name}, order='C')" for v in old),
             ]
-        self.lines += (
-            [f"new = {banks}.take()", f"{', '.join(v.name for v in new)}, = new.arrays"] if new else ["new = old"]
-        )
+        if new:
+            self.lines.append(f"{', '.join(v.name for v in new)}, = {banks}.take()")
+
+    def make_fresh_arrays(self) -> None:
+        for variable in self.memory.fresh:
+            shape = tuple(variable.shape[axis] for axis in variable.order)
+            array = f"{self.names.name(memory.allocate, 'empty')}({shape}, {self.names.name(variable.dtype, 'd')})"
+            self.lines.append(f"{variable.name} = {_transposed(array, np.argsort(variable.order).tolist())}")
 
     def expose(self, variable: Variable) -> None:
         """Give a variable its name in Python."""
         if variable in self.in_python:
             return
         self.in_python.add(variable)
-        if variable in self.lowering.aliases:
-            instruction = self.lowering.aliases[variable].instruction
-            self.expose(instruction.args[0])
+        if variable in self.layout.aliases and (instruction := self.layout.aliases[variable].instruction):
+            for operand in instruction.variables:
+                self.expose(operand)
             self.lines += self.source.statement(instruction)
-        elif variable in self.memory.fresh:
-            shape = tuple(variable.shape[axis] for axis in variable.order)
-            array = f"np.empty({shape}, {self.names.code(variable.dtype)})"
-            self.lines.append(f"{variable.name} = {_transposed(array, np.argsort(variable.order).tolist())}")
         else:
-            scalar = "" if variable.kind is np.ndarray else "[()]"
-            self.lines.append(f"{variable.name} = {self.names.name(self.memory.in_arena(variable))}{scalar}")
+            reading = ".item()" if variable.weak else "" if variable.kind is np.ndarray else "[()]"
+            self.lines.append(f"{variable.name} = {self.names.name(self.memory.in_arena(variable))}{reading}")
 
-    def call(self, call: Call) -> None:
+    def block(self, groups: list[Group]) -> None:
+        for is_native, run in itertools.groupby(groups, key=lambda group: group.is_native):
+            if is_native:
+                self._kernel(list(run))
+                continue
+            for group in run:
+                if type(group.steps[0]) is Call:
+                    self._call(group.steps[0])
+                else:
+                    self._repeat(group)
+
+    def _call(self, call: Call) -> None:
         for operand in call.operands:
             self.expose(operand)
         self.lines += self.source.statement(call.instruction)
@@ -102,38 +99,26 @@ class _Writer:
             self.lines.append(f"{call.out.name} = {self.names.function(copy.deepcopy)}({call.out.name})")
         self.in_python.add(call.out)
 
-    def kernel(self, groups: list[Group]) -> None:
-        memory, names = self.memory, self.names
-        arrays: dict[Variable, Pointer] = {}
-        numbers: dict[Variable, Pointer] = {}
+    def _repeat(self, group: Group) -> None:
+        """A loop with a NumPy call in it goes round in Python."""
+        loop, outer_lines, outer_names = group.steps[0], self.lines, self.in_python
+        self.lines, self.in_python = [], outer_names | {loop.counter}
+        self.block(group.body)
+        turns = f"range({self.names.code(loop.length)}){'[::-1]' * loop.is_reversed}"
+        self.lines = [*outer_lines, f"for {loop.counter.name} in {turns}:", *(f"    {line}" for line in self.lines)]
+        self.in_python = outer_names
 
-        def pointer(root: Variable) -> Pointer:
-            for home, places in (("old", memory.old), ("new", memory.new), ("arena", memory.offsets)):
-                if root in places:
-                    found = Pointer(home, places[root], root.dtype)
-                    return numbers.setdefault(root, found) if root.weak else found
-            self.expose(root)
-            return arrays.setdefault(root, Pointer("argument", len(arrays), root.dtype))
+    def _kernel(self, groups: list[Group]) -> None:
+        kernel, arguments = kernels.build(groups, self.memory)
+        passed = ", ".join([self.names.name(self.memory.arena), *map(self._as_kernels_take_it, arguments)])
+        self.lines.append(f"if not {self.names.name(kernel, 'kernel')}({passed}): raise CheckFailed")
 
-        work = tuple(item for group in groups for item in self._work(group, pointer))
-        ranks = tuple((variable.dtype, max(len(variable.shape), 1)) for variable in arrays)
-        kernel, contiguous = kernels.build(work, ranks, tuple(numbers.values())), np.ascontiguousarray
-        passed = [names.name(memory.arena), "old.table", "new.table"]
-        passed += [f"{names.name(contiguous, 'contiguous')}({_transposed(v.name, list(v.order))})" for v in arrays]
-        passed += [variable.name for variable in numbers]
-        self.lines.append(f"if not {names.name(kernel, 'kernel')}({', '.join(passed)}): raise CheckFailed")
-
-    def _work(self, group: Group, pointer: Callable[[Variable], Pointer]) -> list[Any]:
-        step, lowering = group.steps[0], self.lowering
-        if type(step) is Check:
-            return [Require(pointer(step.operands[0]))]
-        if type(step) is not Product:
-            return loops(group, lowering, pointer)
-        a, b = (variable.shape for variable in step.operands)
-        left, right = (
-            Factor(pointer(lowering.root(x)), lowering.offset(x), not lowering.is_in_c_order(x)) for x in step.operands
-        )
-        return [Gemm(a[0] if len(a) == 2 else 1, a[-1], b[1] if len(b) == 2 else 1, left, right, pointer(step.out))]
+    def _as_kernels_take_it(self, variable: Variable) -> str:
+        """A kernel trusts an array to be laid out as it was when traced."""
+        if variable.weak or variable in self.memory.computed or variable in self.memory.old:
+            return str(variable.name)
+        contiguous = self.names.name(np.ascontiguousarray, "contiguous")
+        return f"{contiguous}({_transposed(variable.name, list(variable.order))})"
 
 
 def _transposed(array: str, axes: list[int]) -> str:

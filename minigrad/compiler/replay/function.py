@@ -14,11 +14,12 @@ from minigrad.autograd.tensor import Tensor, wrap
 from minigrad.autograd.views import Detached
 from minigrad.compiler.namespace import Code, Namespace, fits, is_true
 from minigrad.compiler.program import Variable, draw
-from minigrad.compiler.replay.loop import step_listings
+from minigrad.compiler.replay.loop import step_listings, with_bodies
 from minigrad.compiler.replay.source import Body, NumPySource
 from minigrad.compiler.trace.recording import Recording, ReturnedTensor
 from minigrad.errors import CompileError
 from minigrad.ops.op import op
+from minigrad.state import STEPS_BETWEEN_TIDYING
 
 MISS: Any = object()  # A guard failed: this program is not for this call.
 EAGER: Any = object()  # A check on the values failed.
@@ -36,8 +37,6 @@ class Replay:
             self.conditions += [
                 (f"{a.expression}.strides == {a.strides}", f"the memory order of {a.path}") for a in loads
             ]
-        # After such a call every guard still holds, as it runs none of the user's code.
-        self.keeps_guards = recording.is_steady and not any(each.runs_users_code for each in recording.instructions)
         self._build(kernels)
 
     def count_call(self) -> None:
@@ -54,10 +53,10 @@ class Replay:
         else:
             body = self._numpy_body()
         shapes = [fits(v.name, v, names) for v in self.inputs.loads if v not in body.self_checked]
-        draws = any(each.function is draw or each.runs_users_code for each in recording.instructions)
+        draws = any(each.function is draw or each.runs_users_code for each in with_bodies(recording.instructions))
         lines = [
             "try:",
-            f"    if not (skips_guards or {' and '.join(condition for condition, _ in self.conditions)}): return MISS",
+            f"    if not ({' and '.join(condition for condition, _ in self.conditions)}): return MISS",
             *(f"    {variable.name} = {load.expression}" for variable, load in self.inputs.loads.items()),
             f"    if not ({' and '.join(shapes) or True}): return MISS",
             "except Exception: return MISS",
@@ -67,10 +66,10 @@ class Replay:
             "except (CheckFailed, Exception):",
             *["    generator().bit_generator.state = stream"] * draws,
             "    return EAGER",
-            *self._ending(body.borrowed),
+            *self._ending(body),
         ]
         scope = {**names, "MISS": MISS, "EAGER": EAGER}  # Python looks globals up quickly only in a plain dict.
-        exec("\n    ".join(["def run(args, kwargs, skips_guards=False):", *lines]), scope)
+        exec("\n    ".join(["def run(args, kwargs):", *lines]), scope)
         self.run = scope.pop("run")
 
     def _numpy_body(self) -> Body:
@@ -81,24 +80,27 @@ class Replay:
                 borrowed.add(instruction.out)
         return Body(NumPySource(self.names, tuned=True).body(recording.instructions, recording.outputs()), borrowed)
 
-    def _ending(self, borrowed: set[Variable]) -> list[str]:
+    def _ending(self, body: Body) -> list[str]:
         """The lines that write the state back and return the result."""
         names, recording = self.names, self.recording
 
         def owned(value: Any) -> Any:
-            return Code(f"{value.name}.copy()") if type(value) is Variable and value in borrowed else value
+            return Code(f"{value.name}.copy()") if type(value) is Variable and value in body.borrowed else value
 
         def returned(value: Any) -> Any:
             if type(value) is not ReturnedTensor:
                 is_array = (value.kind if type(value) is Variable else type(value)) is np.ndarray
-                return Code(f"{names.code(value)}.copy()") if is_array else value
+                is_shared = is_array and not (type(value) is Variable and value in body.unshared)
+                return Code(f"{names.code(value)}.copy()") if is_shared else value
             maker = _with_unusable_graph if value.has_graph else _former_view if value.is_view else wrap
             return Code(value.expression or f"{names.function(maker)}({names.code(owned(value.value))})")
 
         writes = [f"    {each.target} = {names.code(tree.mapped(owned, each.value))}" for each in recording.writes]
         # If Ctrl-C lands among the writes, they are finished first, so that no step is left half taken.
         lines = ["try:", *writes, "except BaseException:", *writes, "    raise"] if writes else []
-        lines += [f"{names.name(function)}{names.code(args)}" for function, args in recording.calls_after]
+        lines += [
+            f"if not {names.code(n)} % {STEPS_BETWEEN_TIDYING}: {names.name(tidy)}()" for tidy, n in recording.tidying
+        ]
         return [*lines, f"return {names.code(tree.mapped(returned, recording.result))}"]
 
     def listing(self) -> str:

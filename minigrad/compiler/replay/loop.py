@@ -1,5 +1,6 @@
 """Running a traced scan: a Python loop around the program of one step."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,13 @@ def run_loop(step: Step, length: int, is_reversed: bool, carry: Any, xs: Any, ca
         carry = results[:count]
         for stacked, y in zip(ys, results[count:]):
             stacked[position] = y
-    return (*[np.array(leaf, order="C")[()] for leaf in carry], *ys)
+    return (*[leaf if v.weak else np.array(leaf, order="C")[()] for v, leaf in zip(step.inputs, carry)], *ys)
+
+
+def with_bodies(instructions: list[Instruction]) -> Iterator[Instruction]:
+    """The instructions, with each loop's own in place of that loop."""
+    for each in instructions:
+        yield from with_bodies(each.args[0].instructions) if each.function is run_loop else [each]
 
 
 def step_listings(instructions: list[Instruction], names: Namespace) -> list[str]:

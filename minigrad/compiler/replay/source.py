@@ -24,6 +24,7 @@ class Body:
     lines: list[str]
     borrowed: set[Variable]  # Those whose memory someone else may go on to write to.
     self_checked: frozenset[Variable] = frozenset()  # Inputs whose shapes `lines` checks.
+    unshared: frozenset[Variable] = frozenset()  # Results that the caller can have as they are, with no copy.
 
 
 class NumPySource:

@@ -71,7 +71,8 @@ class Inputs:
         self.captured = Captured(self.names, self.overlay.add_captured)
         self.loads: dict[Variable, Load] = {}
         self.conditions: list[tuple[str, str]] = []  # With the path of what each is about.
-        self._counters: dict[int, tuple[Tracer, str]] = {}
+        self.equal_counters: dict[str, Variable] = {}  # Expressions that are not loaded, as an earlier one was equal.
+        self._counters: dict[int, Tracer] = {}
 
     def require(self, condition: str, path: str) -> None:
         self.conditions.append((condition, path))
@@ -143,14 +144,15 @@ class Inputs:
 
     def _tracer(self, value: Any, expression: str, path: str, is_argument: bool = False) -> Tracer:
         if type(value) is int and value in self._counters:  # Step counts usually agree, and so share their work.
-            tracer, first = self._counters[value]
-            self.require(f"{expression} == {first}", path)
+            tracer = self._counters[value]
+            self.equal_counters[expression] = tracer.variable
+            self.require(f"{expression} == {self.loads[tracer.variable].expression}", path)
             return tracer
         variable = self.trace.variable(value, (re.findall(r"[A-Za-z]\w*", path) or ["x"])[-1] + "_")
         self.loads[variable] = Load(expression, path, is_argument, getattr(value, "strides", ()))
         tracer = Tracer(self.trace, variable, value, is_shared=True)
         if type(value) is int:
-            self._counters[value] = tracer, expression
+            self._counters[value] = tracer
         return tracer
 
 

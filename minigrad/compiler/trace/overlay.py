@@ -142,4 +142,7 @@ class Overlay:
 
 
 def _form(value: Any) -> Any:
-    return tree.mapped(lambda leaf: (leaf.shape, leaf.dtype) if hasattr(leaf, "shape") else leaf, value)
+    def of_leaf(leaf: Any) -> Any:
+        return (leaf.shape, leaf.dtype, getattr(leaf, "weak", False)) if hasattr(leaf, "shape") else leaf
+
+    return tree.mapped(of_leaf, value)

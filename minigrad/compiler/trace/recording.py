@@ -47,7 +47,7 @@ class Recording:
     failure: BaseException | None = None
     instructions: list[Instruction] = field(default_factory=list)
     writes: list[Write] = field(default_factory=list)
-    calls_after: list[tuple[Function, tuple[Any, ...]]] = field(default_factory=list)
+    tidying: list[tuple[Function, Any]] = field(default_factory=list)  # What `tidy_now_and_then` was given.
     result: Any = None
 
     @property
@@ -60,7 +60,7 @@ class Recording:
 
     def outputs(self) -> list[Variable]:
         """The variables that are written or returned."""
-        return self.state_variables() + tree.leaves((self.bare_result(), self.calls_after), Variable)
+        return self.state_variables() + tree.leaves((self.bare_result(), self.tidying), Variable)
 
     def bare_result(self) -> Any:
         return tree.mapped(lambda value: value.value if type(value) is ReturnedTensor else value, self.result)
@@ -163,8 +163,8 @@ class _Session:
             self._guard_surroundings(function)
             args, kwargs = self.inputs.arguments(self.args, "args"), self.inputs.arguments(self.kwargs, "kwargs")
             given = tree.mapped(id, (args, kwargs))
-            calls_after: list[Any] = []
-            postponed.set(calls_after)
+            tidying: list[Any] = []
+            postponed.set(tidying)
             uses_stand_ins.set(True)
             tracing.set(self)
             innermost.set(self.trace)
@@ -176,7 +176,7 @@ class _Session:
             if tree.mapped(id, (args, kwargs)) != given:
                 raise CompileError("It changes a list or a dict that it was given. Return the new values instead.")
             self.outcome.result = tree.mapped(self._returned, result)
-            self.outcome.calls_after = tree.mapped(symbolic, calls_after)
+            self.outcome.tidying = tree.mapped(symbolic, tidying)
             hooks.listener.set(None)
             self.outcome.writes = list(self.inputs.overlay.writes())
             self.inputs.overlay.guard_aliasing(self.outcome.writes)

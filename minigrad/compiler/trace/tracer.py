@@ -20,6 +20,7 @@ import numpy as np
 from minigrad import tree
 from minigrad.arrays import Array, Function, Settings, read_only
 from minigrad.compiler.program import VIEWS, Instruction, Variable, check, draw
+from minigrad.compiler.replay.loop import run_loop
 from minigrad.errors import CompileError, UnknownValueError
 from minigrad.ops import facade
 from minigrad.ops.facade import OPERATORS, WRITE_ADVICE, ArrayFacade
@@ -103,7 +104,7 @@ class Trace:
             if function is draw:
                 callers = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
                 self._draws.append((self.instructions[-1], callers))
-        return self._traced(*self._seen[key], tracers, function in _MAY_BE_VIEWS)
+        return self._traced(*self._seen[key], tracers, function)
 
     def _really_call(self, function: Function, args: Sequence[Any], options: Settings) -> Any:
         if not {"raise", "call", "log"}.isdisjoint(np.geterr().values()):
@@ -137,17 +138,18 @@ class Trace:
         for instruction in abandoned:
             instruction.function, instruction.args, instruction.options = np.zeros, (instruction.out.shape,), {}
 
-    def _traced(self, variable: Variable, value: Any, sources: list[Tracer], may_be_view: bool) -> Any:
+    def _traced(self, variable: Variable, value: Any, sources: list[Tracer], function: Function) -> Any:
         if variable.weak or variable.is_array:
             result = Tracer(self, variable, value)
             for source in sources:
-                if may_be_view or _overlap(value, source.example):
+                if function in _MAY_BE_VIEWS or _overlap(value, source.example):
                     result.is_shared = source.is_shared = True
             return result
         if tree.is_container(value):
             whole, keys = Tracer(self, variable, value), _keys(value)
             items = [self.record(operator.getitem, (whole, key), {}) for key in keys]
-            self.record(check, (self.record(has_keys, (whole, keys), {}),), {})
+            if function is not run_loop:
+                self.record(check, (self.record(has_keys, (whole, keys), {}),), {})
             return tree.rebuilt(value, items)
         if value is None:
             self.record(check, (self.record(operator.is_, (Tracer(self, variable, value), None), {}),), {})

@@ -1,0 +1,95 @@
+"""Where each variable's elements lie. A view has no memory of its own: a kernel reads that of its root."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from minigrad.arrays import Array, Shape
+from minigrad.compiler.program import Instruction, Variable
+
+# An array of indices, and how many elements each unit in it moves an access along. This is how `x[i]` is a view.
+Shift: TypeAlias = tuple[Variable, int]
+
+
+class Alias(NamedTuple):
+    root: Variable
+    shifts: tuple[Shift, ...]
+    instruction: Instruction | None  # What makes it in Python, if Python can ask for it.
+
+
+class Layout:
+    def __init__(self) -> None:
+        self.aliases: dict[Variable, Alias] = {}
+        self.constants: dict[Variable, Array] = {}
+        self.homes: dict[Variable, Variable] = {}  # A new carry that is written straight over the old one.
+        self._models: dict[Variable, Array] = {}
+        self._numbers = itertools.count()
+
+    def new(self, shape: Shape, dtype: Any) -> Variable:
+        """A variable in C order."""
+        return self.renamed(Variable("made", np.empty(shape, dtype)))
+
+    def renamed(self, variable: Variable) -> Variable:
+        twin = copy.copy(variable)
+        twin.name = f"{variable.name}_{next(self._numbers)}_"
+        return twin
+
+    def variable(self, value: Any) -> Variable:
+        """Constants are kept in memory, so that programs which differ only by them have the same machine code."""
+        if type(value) is Variable:
+            return value
+        variable = self.new(np.shape(value), np.asarray(value).dtype)
+        self.constants[variable] = value
+        return variable
+
+    def model(self, variable: Variable) -> Array:
+        """An array that is laid out as the variable will be. NumPy then does all the arithmetic on strides."""
+        if variable not in self._models:
+            self._models[variable] = variable.laid_out(np.empty(variable.size, variable.dtype))
+        return self._models[variable]
+
+    def view(
+        self,
+        source: Variable,
+        model: Array,
+        shifts: tuple[Shift, ...] = (),
+        instruction: Instruction | None = None,
+    ) -> Variable:
+        """The variable for a view of the source's model. An instruction brings its own."""
+        variable = instruction.out if instruction else Variable("view", model)
+        self._models[variable] = model
+        self.aliases[variable] = Alias(self.root(source), self.shifts(source) + shifts, instruction)
+        return variable
+
+    def root(self, variable: Variable) -> Variable:
+        return self.aliases[variable].root if variable in self.aliases else variable
+
+    def shifts(self, variable: Variable) -> tuple[Shift, ...]:
+        return self.aliases[variable].shifts if variable in self.aliases else ()
+
+    def roots(self, variable: Variable) -> list[Variable]:
+        """All the memory that reading a variable involves."""
+        return [self.root(variable), *(self.root(indices) for indices, _ in self.shifts(variable))]
+
+    def home(self, root: Variable) -> Variable:
+        return self.homes.get(root, root)
+
+    def offset(self, variable: Variable) -> int:
+        """How many elements into its root's memory a variable starts, before any shift."""
+        if variable not in self.aliases:
+            return 0
+        model, root = self.model(variable), self.model(self.root(variable))
+        return int((model.ctypes.data - root.ctypes.data) // model.itemsize)
+
+    def strides(self, variable: Variable, ndim: int = 0) -> Shape:
+        """In elements, and 0 along each axis that it is broadcast over to have `ndim` of them."""
+        model = self.model(variable)
+        own = [stride // model.itemsize if size > 1 else 0 for size, stride in zip(model.shape, model.strides)]
+        return (*[0] * (ndim - model.ndim), *own)
+
+    def is_in_c_order(self, variable: Variable) -> bool:
+        return bool(self.model(variable).flags.c_contiguous)

@@ -1,0 +1,162 @@
+"""Writing a group as a loop nest, whose last axis goes a vector at a time."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+
+import numpy as np
+
+from minigrad.compiler.native import machine, ufuncs
+from minigrad.compiler.native.code import BOOL, Cell, Function, Value
+from minigrad.compiler.native.fusion import Group
+from minigrad.compiler.native.layout import Layout
+from minigrad.compiler.native.places import Locator, Place, Position, Spot, arranged, blocks, lanes_for
+from minigrad.compiler.native.steps import SMALL, Map, Product, Reduce, Require, Write
+from minigrad.compiler.program import Variable
+from minigrad.ops.sums import LONG_SUM
+
+
+class Nest:
+    def __init__(self, code: Function, group: Group, layout: Layout, locate: Locator) -> None:
+        self.code, self.group, self.shape = code, group, group.shape or ()
+        self.place_of = functools.partial(Place, code, locate, layout)
+        self.steps = [step for step in group.steps if type(step) is not Product]
+        loaded = [operand for step in self.steps for operand in step.operands if operand not in group.holds]
+        self.kept = [root for root in group.holds if root in group.stored]
+        self.written = [*self.kept, *(step.part for step in self.steps if type(step) in (Reduce, Write))]
+        self.places = {each: self.place_of(each, len(self.shape)) for each in dict.fromkeys(loaded + self.written)}
+        self.totals: dict[Reduce, _Total] = {}
+
+    def write(self) -> None:
+        if type(self.group.steps[0]) is Product:
+            self._write_product(self.group.steps[0])
+        else:
+            places = self.places
+            self.shape = arranged(self.shape, list(places.values()), [places[each] for each in self.written])
+            self.lanes = self._choose_lanes()
+            self._write_axes((), self.shape[-1])
+
+    def _choose_lanes(self) -> int:
+        maps = [step for step in self.steps if type(step) is Map]
+        if any(step.function in ufuncs.ONE_AT_A_TIME for step in maps):
+            return 1
+        dtypes = [place.dtype for place in self.places.values()] + [step.out.dtype for step in maps]
+        lanes = machine.CPU.vector_bytes // max(dtypes, key=lambda dtype: (dtype.kind == "f", dtype.itemsize)).itemsize
+        if any(place.is_scattered() for place in self.places.values()):
+            return min(lanes, 8, lanes_for(self.shape[-1]))
+        # A short row goes whole, so that it needs no loop and its running totals can stay in registers.
+        return lanes_for(self.shape[-1]) if self.shape[-1] <= 2 * lanes else lanes
+
+    def _write_axes(self, positions: tuple[Position, ...], count: int) -> None:
+        """The loops over the axes that have no position yet."""
+        depth = len(positions)
+        starting = [step for step in self.steps if type(step) is Reduce and self._depth_of(step) == depth]
+        for step in starting:
+            self.totals[step] = _Total(step, self.code, self.lanes)
+        if depth == len(self.shape):
+            self._write_steps(Spot(positions, count, self.lanes), {})
+        else:
+            is_last = depth == len(self.shape) - 1
+            # With constant positions, small arrays can live in registers.
+            is_unrolled = math.prod(self.shape) <= SMALL and len(self.steps) * math.prod(self.shape[:-1]) <= 4 * SMALL
+            for position, size in blocks(self.code, self.shape[depth], self.lanes if is_last else 1, is_unrolled):
+                self._write_axes((*positions, position), size if is_last else count)
+        for step in starting:
+            self._finish(step, positions, count)
+
+    def _depth_of(self, step: Reduce) -> int:
+        """How many loops are around those that all add into the same vector."""
+        strides, depth = self.places[step.part].strides, len(self.shape)
+        while depth and (not strides[depth - 1] or (depth == len(self.shape) and self.shape[-1] <= self.lanes)):
+            depth -= 1
+        return depth
+
+    def _finish(self, step: Reduce, positions: tuple[Position, ...], count: int) -> None:
+        place, total = self.places[step.part], self.totals[step]
+        value = total.result(across_lanes=not place.strides[-1])
+        whole = (*positions, *[Position(None, 0)] * (len(self.shape) - len(positions)))
+        spot = Spot(whole, min(count, value.lanes), value.lanes)
+        before = value.like(step.initial)
+        # The loops around this one may come back to the same elements. Only their first visit starts afresh.
+        returning = [position for position, stride in zip(positions, place.strides) if not stride]
+        if any(offset for _, offset in returning):
+            before = place.load(spot)
+        elif counters := [counter for counter, _ in returning if counter]:
+            before = before.where(functools.reduce(operator.or_, counters).equals(0), place.load(spot))
+        place.store(spot, total.combine(before, value))
+
+    def _write_steps(self, spot: Spot, values: dict[Variable, Value]) -> None:
+        def value_of(operand: Variable) -> Value:
+            if operand not in values:
+                values[operand] = self.places[operand].load(spot)
+            return values[operand]
+
+        for step in self.steps:
+            operands = list(map(value_of, step.operands))
+            if type(step) is Map:
+                values[step.out] = ufuncs.FORMS[step.function](*map(Value.cast, operands, step.dtypes))
+            elif type(step) is Require:
+                self.code.require(operands[0].cast(BOOL).first(spot.count))
+            elif type(step) is Reduce:
+                self.totals[step].take_in(operands[0].cast(step.out.dtype), spot.count)
+            else:
+                self.places[step.part].store(spot, operands[0].cast(step.out.dtype), step.is_added)
+        for root in self.kept:  # Last, as a new carry may be written over the old one.
+            self.places[root].store(spot, values[root])
+
+    def _write_product(self, step: Product, batch: tuple[Position, ...] = ()) -> None:
+        """Each tile of the result, a few rows by two vectors, is added up in registers."""
+        if len(batch) < len(self.shape) - 2:
+            for position, _ in blocks(self.code, self.shape[len(batch)], 1):
+                self._write_product(step, (*batch, position))
+            return
+        code, dtype, (rows, columns) = self.code, step.out.dtype, self.shape[-2:]
+        left, right = (self.place_of(operand, len(self.shape) + 1) for operand in step.operands)
+        most_rows = 8 if machine.CPU.vector_bytes == 64 else 6  # As many as there are registers for.
+        height = math.ceil(rows / math.ceil(rows / most_rows))
+        for column, width in blocks(code, columns, 2 * machine.CPU.vector_bytes // dtype.itemsize):
+            lanes = lanes_for(width)
+            for top, count in blocks(code, rows, height):
+                tile = {top.plus(i): Cell(code.constant(0, dtype, lanes)) for i in range(count)}
+                for k, _ in blocks(code, step.operands[0].shape[-2], 1):
+                    factors = right.load(Spot((*batch, top, k, column), width, lanes))
+                    for row, total in tile.items():
+                        factor = left.load(Spot((*batch, row, k, column), width, lanes))
+                        total.set(factor.times_plus(factors, total.get()))
+                for row, total in tile.items():
+                    self._write_steps(Spot((*batch, row, column), width, lanes), {step.out: total.get()})
+
+
+class _Total:
+    """A reduction in progress, with a running result in each lane."""
+
+    def __init__(self, step: Reduce, code: Function, lanes: int) -> None:
+        self.combine = ufuncs.FORMS[step.function]
+        self.identity = code.constant(ufuncs.identity(step.function, step.out.dtype), step.out.dtype, lanes)
+        self.running = Cell(self.identity)
+        # A long sum in float64 also adds up what rounding drops. One in float32 has been given a float64 result.
+        (terms,) = step.operands
+        is_long = step.function is np.add and terms.dtype == float and terms.size > step.out.size * LONG_SUM
+        self.lost = Cell(self.identity) if is_long and step.out.dtype == float else None
+
+    def take_in(self, term: Value, count: int) -> None:
+        if count < term.lanes:
+            mask = ", ".join(f"i1 {str(lane < count).lower()}" for lane in range(term.lanes))
+            term = term.where(Value(term.code, f"<{mask}>", BOOL, term.lanes), self.identity)
+        before = self.running.get()
+        self.running.set(after := self.combine(before, term))
+        if self.lost:
+            taken = after - before
+            self.lost.set(self.lost.get() + ((before - (after - taken)) + (term - taken)))
+
+    def result(self, across_lanes: bool) -> Value:
+        value = self.running.get()
+        if self.lost:
+            lost = self.lost.get()
+            value += lost.where(lost.equals(lost), 0)  # An infinite total makes it NaN.
+        while across_lanes and value.lanes > 1:
+            half = value.lanes // 2
+            value = self.combine(value.picked(range(half)), value.picked(range(half, 2 * half)))
+        return value
