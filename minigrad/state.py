@@ -42,28 +42,39 @@ class Snapshot:
     """The attributes of some objects as they are now. It holds references to them, and so copies no array."""
 
     def __init__(self, owners: Iterable[Stateful]) -> None:
-        self._dicts: list[tuple[dict[str, Any], dict[str, Any]]] = []
-        self._slots: list[tuple[Stateful, str, Any]] = []
-        for owner in owners:
-            if hasattr(owner, "__dict__"):
-                self._dicts.append((vars(owner), vars(owner).copy()))
-            if hasattr(owner, "__slots__"):
-                self._slots += [(owner, name, getattr(owner, name)) for name in owner.state_attributes]
+        owners = list(owners)
+        self._dicts = [vars(owner) for owner in owners if hasattr(owner, "__dict__")]
+        slotted = [owner for owner in owners if hasattr(owner, "__slots__")]
+        self._owners = [owner for owner in slotted for _ in owner.state_attributes]
+        self._names = [name for owner in slotted for name in owner.state_attributes]
+        self._take()
+
+    def _take(self) -> None:
+        self._copies, self._values = list(map(dict.copy, self._dicts)), list(map(getattr, self._owners, self._names))
+
+    def retaken(self) -> Snapshot:
+        """A new Snapshot of the same objects, which is quicker than finding their attributes again."""
+        new = object.__new__(Snapshot)
+        new._dicts, new._owners, new._names = self._dicts, self._owners, self._names
+        new._take()
+        return new
 
     def is_current(self) -> bool:
         """Whether nothing has been replaced since."""
-        pairs = [(now.get(name), value) for now, saved in self._dicts for name, value in saved.items()]
-        return all(a is b for a, b in [*pairs, *[(getattr(owner, name), value) for owner, name, value in self._slots]])
+        pairs = [
+            (now.get(name), value) for now, saved in zip(self._dicts, self._copies) for name, value in saved.items()
+        ]
+        return all(a is b for a, b in [*pairs, *zip(self.retaken()._values, self._values)])
 
     def restore(self) -> None:
         uninterrupted(self._put_back)
 
     def _put_back(self) -> None:
-        for attributes, saved in self._dicts:
+        for attributes, saved in zip(self._dicts, self._copies):
             attributes.update(saved)
             for name in attributes.keys() - saved.keys():
                 del attributes[name]
-        for owner, name, value in self._slots:
+        for owner, name, value in zip(self._owners, self._names, self._values):
             if getattr(owner, name) is not value:
                 object.__setattr__(owner, name, value)
 

@@ -3,7 +3,7 @@
 # Views are Tensors, and Tensors make views. Importing this file first lets each name the other.
 import minigrad.autograd.views  # noqa: F401
 from minigrad.autograd.gradients import borrowed_values, grad
-from minigrad.autograd.leaves import apply_update, gradient_to_apply
+from minigrad.autograd.leaves import apply_update, clear_gradients, gradients_to_apply
 from minigrad.autograd.mode import is_grad_enabled, no_grad
 from minigrad.autograd.tensor import Tensor, as_tensor
 
@@ -12,8 +12,9 @@ __all__ = [
     "apply_update",
     "as_tensor",
     "borrowed_values",
+    "clear_gradients",
     "grad",
-    "gradient_to_apply",
+    "gradients_to_apply",
     "is_grad_enabled",
     "no_grad",
 ]

@@ -13,9 +13,9 @@ from heapq import heappop, heappush
 from operator import attrgetter
 from typing import Any
 
-from minigrad.arrays import Array, Settings, Shape, broadcasts_to
+from minigrad.arrays import REAL_ARRAYS, Array, Settings, broadcasts_to
 from minigrad.autograd import diagnose
-from minigrad.ops.index import Piece, scatter_add
+from minigrad.ops.index import Piece, Pieces
 from minigrad.ops.op import Op
 from minigrad.ops.reduce import sum_to_shape
 from minigrad.ops.stand_in import StandIn
@@ -56,9 +56,15 @@ def backpropagate(
     within: send gradients to these nodes only.
     rejoin: makes Tensors of the saved arrays, so that the rules are recorded too, for a higher derivative.
     """
-    waiting = _Waiting(seeds)
-    while waiting.queue:
-        node, g = waiting.pop_newest()
+    arrived: dict[Node, Array] = {}  # The nodes that some gradient has reached, and how much of it so far.
+    for node, g in seeds:
+        arrived[node] = arrived[node] + g if node in arrived else g
+    queue = sorted([(node.rank, node) for node in arrived])
+    while queue:
+        node = heappop(queue)[1]
+        g = arrived.pop(node)
+        if type(g) is Pieces:
+            g = g.put_together()
         yield node, g
         if not node.parents or (within is not None and within.isdisjoint(node.parents)):
             continue
@@ -68,17 +74,19 @@ def backpropagate(
         if rejoin is not None:
             inputs, out = list(map(rejoin, inputs, node.parents)), rejoin(out, node)
         try:
-            _apply_rules(node, (g, out, *inputs), within, waiting)
+            _apply_rules(node, (g, out, *inputs), within, arrived, queue)
         except Exception as error:
             error.add_note(diagnose.in_rule(node.op, error, on_tensors=rejoin is not None))
             raise
 
 
-def _apply_rules(node: Node, arguments: tuple[Array, ...], within: set[Node] | None, waiting: _Waiting) -> None:
+def _apply_rules(
+    node: Node, arguments: tuple[Array, ...], within: set[Node] | None, arrived: dict[Node, Array], queue: list[Any]
+) -> None:
     """The chain rule: give each parent its share of the gradient. `arguments` is (g, out, *inputs)."""
-    op, is_stand_in = node.op, isinstance(node.out, StandIn)  # Under vmap, a result stands for many examples.
+    op, settings = node.op, node.settings
     # An op with any number of inputs, such as concatenate, has one rule that gives all the shares at once.
-    joint = op.joint_rule and op.joint_rule(*arguments, **node.settings)
+    joint = op.joint_rule and op.joint_rule(*arguments, **settings)
     for position, parent in enumerate(node.parents):
         if parent is None or (within is not None and parent not in within):
             continue
@@ -89,21 +97,25 @@ def _apply_rules(node: Node, arguments: tuple[Array, ...], within: set[Node] | N
         elif (rule := op.rules[position]) is None:
             continue
         else:
-            share = rule(*arguments, **node.settings)
+            share = rule(*arguments, **settings) if settings else rule(*arguments)
 
-        value = arguments[2 + position]
-        if is_stand_in:
-            share = node.out.gathered(share, value)
-        if type(share) is Piece:
-            waiting.add_piece(parent, share, value.shape)
-        elif getattr(share, "shape", None) == value.shape and share.dtype is value.dtype:
-            waiting.add(parent, share)
-        else:
-            waiting.add(parent, _fitted(share, value, op, position))
+        value = node.inputs[position]
+        if type(node.out) not in REAL_ARRAYS and isinstance(node.out, StandIn):  # Under vmap, it is many examples.
+            share = node.out.gathered(share, arguments[2 + position])
+        if getattr(share, "shape", None) != value.shape or share.dtype is not value.dtype:
+            share = _fitted(share, value, op, position)
+
+        if parent not in arrived:
+            arrived[parent] = share
+            heappush(queue, (parent.rank, parent))
+        else:  # Not +=, as a rule may give two parents one array.
+            arrived[parent] = share + arrived[parent] if type(share) is Pieces else arrived[parent] + share
 
 
 def _fitted(g: Any, value: Array, op: Op, position: int) -> Array:
     """Give a rule's result the shape and dtype of the input that it belongs to."""
+    if type(g) is Piece:
+        return Pieces(g, value.shape)
     if type(g) in (int, float):
         g = value.dtype.type(g)
     if not hasattr(g, "dtype") or g.dtype.kind == "c":
@@ -113,41 +125,6 @@ def _fitted(g: Any, value: Array, op: Op, position: int) -> Array:
             raise diagnose.wrong_shape(op, position, g.shape, value.shape)
         g = sum_to_shape(g, value.shape)
     return g if g.dtype == value.dtype else g.astype(value.dtype)
-
-
-class _Waiting:
-    """The nodes that some gradient has reached, and how much of it has arrived so far."""
-
-    __slots__ = ("pieces", "queue", "sums")
-
-    def __init__(self, seeds: Iterable[tuple[Node, Array]]) -> None:
-        self.queue: list[tuple[int, Node]] = []
-        self.sums: dict[Node, Array] = {}
-        self.pieces: dict[Node, tuple[Shape, list[Piece]]] = {}
-        for node, g in seeds:
-            self.add(node, g)
-
-    def add(self, node: Node, g: Array) -> None:
-        """`g` is None when only a piece has arrived, which still earns the node its place in the queue."""
-        if node not in self.sums:
-            self.sums[node] = g
-            heappush(self.queue, (node.rank, node))
-        elif g is not None:
-            so_far = self.sums[node]
-            self.sums[node] = g if so_far is None else so_far + g  # Not +=, as a rule may give two parents one array.
-
-    def add_piece(self, node: Node, piece: Piece, shape: Shape) -> None:
-        """The gradient of `x[i]` is zero outside `i`. Such pieces are kept apart, and then share one array of zeros."""
-        self.pieces.setdefault(node, (shape, []))[1].append(piece)
-        self.add(node, None)
-
-    def pop_newest(self) -> tuple[Node, Array]:
-        node = heappop(self.queue)[1]
-        if node in self.pieces:
-            shape, pieces = self.pieces.pop(node)
-            indices = tuple([piece.index for piece in pieces])
-            self.add(node, scatter_add(*[piece.values for piece in pieces], indices=indices, shape=shape))
-        return node, self.sums.pop(node)
 
 
 def ancestry(roots: Iterable[Node], oldest: float = math.inf) -> list[Node]:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy import ndarray
 
 from minigrad.arrays import Array
 from minigrad.autograd import diagnose, journal
@@ -51,18 +52,23 @@ class Leaf(Node, Stateful):
 def accumulate(found: dict[Node, Array], seeds: Sequence[tuple[Node, Array]]) -> None:
     """Add each gradient to its node's `.grad`. If one is NaN, raise, and add none."""
     journal.refuse_stored_gradients()
-    totals = {node: g if node.grad is None else node.grad + g for node, g in found.items()}
-    infinite = [node for node, total in totals.items() if not all_finite(total)]
-    if infinite and not all(has_no_nan(found[node]) for node in infinite):
-        raise diagnose.nan_gradient(backpropagate(seeds))
-    given: set[int] = set()
-    for node, g in totals.items():
+    totals, infinite, given = {}, [], set()
+    for node, g in found.items():
+        total = g if node.grad is None else node.grad + g
+        if not all_finite(total):
+            if not has_no_nan(g):
+                raise diagnose.nan_gradient(backpropagate(seeds))
+            infinite.append(node)
+        if type(total) is not ndarray:
+            total = _as_array(total)
+        elif total.base is not None or id(total) in given:
+            total = total.copy()  # Every leaf owns its gradient.
+        totals[node] = total
+        given.add(id(total))
+    for node, total in totals.items():
         if type(node) is Leaf and node.status == SPENT:
             node.status = STALE
-        if type(g) is np.ndarray and (g.base is not None or id(g) in given):
-            g = g.copy()  # Every leaf owns its gradient.
-        given.add(id(g))
-        node.grad = _as_array(g)
+        node.grad = total
     if infinite:
         message = diagnose.infinite_gradient(backpropagate(seeds))
         for node in infinite:
@@ -70,26 +76,42 @@ def accumulate(found: dict[Node, Array], seeds: Sequence[tuple[Node, Array]]) ->
                 node.status = message
 
 
-def gradient_to_apply(param: Tensor) -> Array | None:
-    """A parameter's gradient as an array, or None. It raises if a step with that gradient would be wrong."""
+def clear_gradients(tensors: Iterable[Tensor]) -> None:
+    """Set each one's `.grad` to None."""
     journal.refuse_stored_gradients()
-    leaf: Any = param._node
-    if leaf is None or leaf.grad is None:
-        return None
-    if leaf.status == STALE:
-        raise GraphError(
-            "backward() added a new gradient onto one that step() had already applied. "
-            "Call optimizer.zero_grad() before each step's backward()."
-        )
-    if leaf.status not in (FRESH, SPENT):
-        raise NonFiniteError(f"{leaf.status} No weight was changed.")
-    return leaf.grad
+    for tensor in tensors:
+        if type(node := tensor._node) is Leaf:
+            node.grad, node.status = None, FRESH
+        else:
+            tensor.grad = None
+
+
+def gradients_to_apply(params: Sequence[Tensor]) -> dict[int, Array]:
+    """The gradients that there are, by position. It raises if a step with them would be wrong."""
+    journal.refuse_stored_gradients()
+    grads = {}
+    for position, param in enumerate(params):
+        leaf: Any = param._node
+        if leaf is None or leaf.grad is None:
+            continue
+        if leaf.status == STALE:
+            raise GraphError(
+                "backward() added a new gradient onto one that step() had already applied. "
+                "Call optimizer.zero_grad() before each step's backward()."
+            )
+        if leaf.status != FRESH and leaf.status != SPENT:
+            raise NonFiniteError(f"{leaf.status} No weight was changed.")
+        grads[position] = leaf.grad
+    return grads
 
 
 def apply_update(param: Tensor, values: Array) -> None:
     """Give a parameter the values of its next step, without copying them, and note that its gradient is spent."""
     leaf: Any = param._node
-    param._storage, leaf.status = _as_array(values), SPENT
+    dtype = param._storage.dtype
+    if values.dtype is not dtype:
+        values = values.astype(dtype)
+    param._storage, leaf.status = values if values.ndim else _as_array(values), SPENT
 
 
 def _as_array(values: Array) -> Array:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from minigrad import tree
 from minigrad.arrays import Array, Settings, read_only
@@ -17,14 +18,16 @@ UNCHANGING = frozenset([float, int, bool, np.float32, np.float64, str, slice, ty
 
 # Arrays of this size cost less than the node that holds them, so they stay. A graph can then be read after backward.
 SMALL = 16
+# Up to this size, letting go of an array early takes more time than its memory is worth.
+_WORTH_DROPPING = 1024
 
 
 def keep_only_shapes(node: Node) -> None:
     """Without this, a loop that assigns into an array n times would keep all n versions of it."""
-    if type(node.out) is np.ndarray and node.out.size > SMALL:
+    if type(node.out) is ndarray and node.out.size > _WORTH_DROPPING:
         node.out = Unsaved(node.out)
-    for position, (parent, value) in enumerate(zip(node.parents, node.inputs)):
-        if parent is not None and parent.parents and type(value) is np.ndarray and value.size > SMALL:
+    for position, value in enumerate(node.inputs):
+        if type(value) is ndarray and value.size > _WORTH_DROPPING and getattr(node.parents[position], "parents", ()):
             node.inputs[position] = Unsaved(value)
 
 
@@ -38,7 +41,7 @@ def free(passed: Iterable[tuple[Node, Array]]) -> None:
             node.grad = g
         inputs = node.inputs
         for position, value in enumerate(inputs):
-            if type(value) is np.ndarray and value.size > SMALL:
+            if type(value) is ndarray and value.size > SMALL:
                 inputs[position] = value.shape
 
 
@@ -58,5 +61,5 @@ def _copied_setting(setting: Any) -> Any:
             raise diagnose.dropped_graph("Passing it to an op by keyword, as a setting,")
         return read_only(plain(setting))
     if isinstance(setting, StandIn):
-        return setting.snapshot() if isinstance(setting, np.ndarray) else setting
-    return setting.copy() if isinstance(setting, np.ndarray | dict) or hasattr(type(setting), "iloc") else setting
+        return setting.snapshot() if isinstance(setting, ndarray) else setting
+    return setting.copy() if isinstance(setting, ndarray | dict) or hasattr(type(setting), "iloc") else setting

@@ -53,14 +53,15 @@ class Tensor(Mutable):
             if isinstance(arg, Tensor):
                 values.append(arg._storage)
                 parents.append(arg._node)
-                involves_views |= type(arg) is views.View
+                if type(arg) is views.View:
+                    involves_views = True
             else:
                 values.append(arg if arg.__class__ in saving.UNCHANGING else owned(arg))
                 parents.append(None)
         settings = settings and saving.copied(settings)
 
         try:
-            out = op.forward(*values, **settings)
+            out = op.forward(*values, **settings) if settings else op.forward(*values)
         except Exception as error:
             error.add_note(diagnose.in_forward(op, values))
             # This raises the error again, unless it only says that a stand-in array has no numbers to give.
@@ -76,7 +77,11 @@ class Tensor(Mutable):
                     saving.keep_only_shapes(node)
             elif out.dtype.kind not in "biu":  # Booleans and integers change only in jumps, so they need no gradient.
                 raise diagnose.cannot_require_grad(out.dtype)
-        return views.result(op, args, settings, out, node) if involves_views else wrap(out, node)
+        if involves_views:
+            return views.result(op, args, settings, out, node)
+        result = object.__new__(Tensor)
+        result._storage, result._node = out, node
+        return result
 
     def backward(self, gradient: Any = None, retain_graph: bool = False) -> None:
         """Add ∂self/∂t to `t.grad` for every `t` with `requires_grad=True` that this was computed from."""

@@ -22,12 +22,35 @@ _BASIC = frozenset([int, slice, type(None), type(Ellipsis)])
 
 
 class Piece:
-    """A gradient that is zero outside `index`. The engine adds all of an array's pieces into one buffer."""
+    """A gradient that is zero outside `index`."""
 
     __slots__ = ("index", "values")
 
     def __init__(self, index: Index, values: Array) -> None:
         self.index, self.values = index, values
+
+
+class Pieces:
+    """A sum of gradients, some of which are pieces. Those are kept apart, so that they can share one array of zeros."""
+
+    __slots__ = ("others", "pieces", "shape")
+
+    def __init__(self, piece: Piece, shape: Shape) -> None:
+        self.pieces, self.shape = [piece], shape
+        self.others: Array = None
+
+    def __add__(self, other: Any) -> "Pieces":
+        """Only a backward pass holds these, so this may change one in place. It adds one new piece at a time."""
+        if type(other) is Pieces:
+            other.pieces += self.pieces
+            return other
+        self.others = other if self.others is None else self.others + other
+        return self
+
+    def put_together(self) -> Array:
+        indices = tuple([piece.index for piece in self.pieces])
+        whole = scatter_add(*[piece.values for piece in self.pieces], indices=indices, shape=self.shape)
+        return whole if self.others is None else self.others + whole
 
 
 @op(views=True, saves=False)

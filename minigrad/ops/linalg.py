@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy import ndarray
 
 from minigrad.arrays import Array
 from minigrad.ops.op import op
@@ -13,7 +14,7 @@ from minigrad.ops.sums import total
 
 def product(a: Array, b: Array) -> Array:
     """a @ b. For two plain matrices, `dot` starts sooner, and uses BLAS for outer products too: 5% of pinn's step."""
-    if type(a) is not np.ndarray or type(b) is not np.ndarray or a.ndim != 2 or b.ndim != 2 or a.shape[1] != len(b):
+    if type(a) is not ndarray or type(b) is not ndarray or a.ndim != 2 or b.ndim != 2 or a.shape[1] != len(b):
         return a @ b
     # BLAS skips the product when a 1 × 1 factor is 0, which would turn 0 * NaN into 0.
     return a * b if a.size == 1 or b.size == 1 else a.dot(b)
@@ -24,12 +25,25 @@ def matmul(a: Array, b: Array) -> Array:
     return product(a, b)
 
 
+@op
+def swapped(x: Array) -> Array:
+    return x.mT
+
+
+swapped.defvjp(lambda g, out, x: _transposed(g))
+
+
+def _transposed(x: Array) -> Array:
+    """`x.mT`. On a Tensor it is no view, as keeping track of those costs 5% of a step that takes second derivatives."""
+    return x.mT if type(x) is ndarray else swapped(x)
+
+
 def _matmul_left_rule(g: Array, out: Array, a: Array, b: Array) -> Array:
     if b.ndim == 1:
         return g[..., None] * b
     if a.ndim == 1:
         return (b @ g[..., None])[..., 0]
-    return product(g, b.T if b.ndim == 2 else b.mT)
+    return product(g, _transposed(b))
 
 
 def _matmul_right_rule(g: Array, out: Array, a: Array, b: Array) -> Array:
@@ -38,8 +52,8 @@ def _matmul_right_rule(g: Array, out: Array, a: Array, b: Array) -> Array:
     if b.ndim == 1:
         return g @ a if a.ndim == 2 else (g[..., None, :] @ a)[..., 0, :]
     if b.ndim == 2 < a.ndim:  # One product over the whole batch, rather than one each and a sum.
-        return product(as_rows(a).T, as_rows(g))
-    return product(a.T if a.ndim == 2 else a.mT, g)
+        return product(_transposed(as_rows(a)), as_rows(g))
+    return product(_transposed(a), g)
 
 
 matmul.defvjp(_matmul_left_rule, _matmul_right_rule)
@@ -63,7 +77,7 @@ def linear(x: Array, weight: Array, bias: Array) -> Array:
 
 linear.defvjp(
     lambda g, out, x, weight, bias: product(g, weight) if g.ndim == 2 else product(as_rows(g), weight).reshape(x.shape),
-    lambda g, out, x, weight, bias: product(as_rows(g).T, as_rows(x)),
+    lambda g, out, x, weight, bias: product(_transposed(as_rows(g)), as_rows(x)),
     lambda g, out, x, weight, bias: total(as_rows(g), 0),
 )
 

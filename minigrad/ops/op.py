@@ -45,7 +45,10 @@ class Op:
         for arg in args:
             if isinstance(arg, Operand):
                 return arg.record(self, args, settings)
-        return guard.call(self.forward, args, settings)
+        try:
+            return self.forward(*args, **settings)
+        except Exception as error:
+            return guard.recover(error, self.forward, args, settings)
 
     def defvjp(self, *rules: Function | None) -> None:
         """Set one rule per input, in order. `None` says that an input has no gradient."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
+from numpy import ndarray
 
 from minigrad.arrays import Array, Settings, to_array
 from minigrad.ops.stand_in import StandIn
@@ -60,7 +61,7 @@ def owned(data: Any, dtype: Any = None) -> Array:
 
 def as_array(value: Any) -> Array:
     """Something with a shape and a dtype."""
-    return value if isinstance(value, Operand) or type(value) is np.ndarray else owned(value)
+    return value if isinstance(value, Operand) or type(value) is ndarray else owned(value)
 
 
 def as_operand(value: Any) -> Array:

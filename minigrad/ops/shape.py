@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from minigrad.arrays import Array, Axis, Function, Shape
+from minigrad.arrays import REAL_ARRAYS, Array, Axis, Function, Shape
 from minigrad.errors import ShapeError, UnsupportedError
 from minigrad.ops.op import op
 from minigrad.ops.operand import Operand, as_array, plain
@@ -42,7 +42,7 @@ transpose.defvjp(lambda g, out, x, *, axes: g.transpose(axes and sorted(range(x.
 @op(broadcasts=True, views=True)
 def broadcast_to(x: Array, *, shape: Shape) -> Array:
     # Every sum's rule comes here. A small copy is quicker to make than NumPy's view: by a tenth of the line's step.
-    if type(x) not in (np.float32, np.float64, np.ndarray) or x.ndim > len(shape) or math.prod(shape) > 4096:
+    if type(x) not in REAL_ARRAYS or x.ndim > len(shape) or math.prod(shape) > 4096:
         return np.broadcast_to(x, shape)
     filled = np.empty(shape, x.dtype)
     filled[...] = x

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from minigrad.arrays import Array, Function, Settings
 
@@ -78,9 +79,9 @@ def has_no_nan(x: Array) -> bool:
 
 def _witness(x: Array) -> Any:
     """A number that is quick to compute, and finite only if every element is. NaN where there is no such shortcut."""
-    if type(x) is not np.ndarray:
+    if type(x) is not ndarray:
         if not isinstance(x, StandIn):
             return x
-        if type(x := x.every_value()) is not np.ndarray:
+        if type(x := x.every_value()) is not ndarray:
             return math.nan
     return x.item() if x.size == 1 else np.vdot(x, x) if x.size < 1000 or x.flags.c_contiguous else math.nan

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from minigrad.arrays import FLOATS, Array, Axis, Shape
@@ -18,7 +19,7 @@ _add: Any = np.add.reduce  # It starts twice as fast as np.sum.
 
 def total(x: Array, axis: Axis, keepdims: bool = False) -> Array:
     """np.sum, keeping its digits. NumPy adds in pairs only along a contiguous row, and otherwise one by one."""
-    if x.size <= LONG_SUM or type(x) is not np.ndarray or x.dtype not in FLOATS:
+    if x.size <= LONG_SUM or type(x) is not ndarray or x.dtype not in FLOATS:
         return _add(x, axis, keepdims=keepdims)
     before, after, shape = _as_rows(x.shape, axis, keepdims)
     if not x.flags.c_contiguous or before * after > x.size:

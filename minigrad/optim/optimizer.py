@@ -1,6 +1,5 @@
 """Optimizer: applies an update rule to parameters, and keeps the rule's state."""
 
-import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -8,10 +7,10 @@ import numpy as np
 
 from minigrad import settings
 from minigrad.arrays import FLOATS, Array, Shape, to_array
-from minigrad.autograd import Tensor, apply_update, gradient_to_apply
+from minigrad.autograd import Tensor, apply_update, clear_gradients, gradients_to_apply
 from minigrad.errors import DataError, DTypeError, GraphError, SettingError, ShapeError, StateError, UnsupportedError
 from minigrad.ops import guard, plain
-from minigrad.optim.updates import State, Update
+from minigrad.optim.updates import Job, State, Update
 from minigrad.state import Stateful, tidy_now_and_then, uninterrupted
 
 
@@ -59,33 +58,32 @@ class Optimizer(Stateful):
 
     def zero_grad(self) -> None:
         """Set every parameter's `.grad` to None."""
-        for param in self.params:
-            param.grad = None
+        clear_gradients(self.params)
 
     def step(self) -> None:
         """Update every parameter that has a gradient. If anything fails, none is changed."""
-        update, options = self._guarded_update(), self.settings
-        moves, states, steps = [], list(self.state), self.steps + 1
-        for position, param in enumerate(self.params):
-            if (grad := gradient_to_apply(param)) is not None:
-                new, states[position] = update(plain(param), grad, states[position], **options)
-                moves.append((param, new if new.dtype == param.dtype else new.astype(param.dtype)))
-        if not moves and any(param.requires_grad for param in self.params):
+        grads = gradients_to_apply(self.params)
+        if not grads and any(param.requires_grad for param in self.params):
             raise GraphError(
                 "None of this optimizer's parameters has a gradient. Call zero_grad(), backward() and step() "
                 "in that order, and make the optimizer from the model that computed the loss."
             )
+        params, states, steps = self.params, list(self.state), self.steps + 1
+        results = self._updated([(plain(params[i]), grad, states[i]) for i, grad in grads.items()])
 
         def take_the_step() -> None:
-            for param, new in moves:
-                apply_update(param, new)
-            self.state, self.steps = states, steps
+            for position, (new, state) in zip(grads, results):
+                states[position] = state
+                apply_update(params[position], new)
+            object.__setattr__(self, "state", states)
+            object.__setattr__(self, "steps", steps)
 
         uninterrupted(take_the_step)
         tidy_now_and_then(self._flush_subnormals, steps)
 
-    def _guarded_update(self) -> Update:
-        return functools.partial(_checked_update, guard.Guarded(self.update))
+    def _updated(self, jobs: list[Job]) -> list[tuple[Array, State]]:
+        update, options = guard.Guarded(self.update), self.settings
+        return [_checked_update(update, *job, **options) for job in jobs]
 
     def _flush_subnormals(self) -> None:
         """A dead unit's running means decay into subnormal floats, where arithmetic can be 45 times slower."""

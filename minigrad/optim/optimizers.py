@@ -7,19 +7,20 @@ from typing import Any
 import numpy as np
 
 from minigrad import settings
-from minigrad.arrays import Shape
+from minigrad.arrays import Array, Shape
 from minigrad.autograd import Tensor
 from minigrad.errors import SettingError
-from minigrad.optim import updates
+from minigrad.optim import joined, updates
 from minigrad.optim.optimizer import Optimizer
-from minigrad.optim.updates import State, Update
+from minigrad.optim.updates import Job, State
 
 
 class _BuiltIn(Optimizer):
-    """Our own rules are pure, and so need no guard. We know their settings and state, and so can check those."""
+    """Our own rules are pure and elementwise. We know their settings and state, and so can check those."""
 
-    def _guarded_update(self) -> Update:
-        return self.update
+    def _updated(self, jobs: list[Job]) -> list[tuple[Array, State]]:
+        update, options = self.update, self.settings
+        return joined.updated(update, jobs, options) or [update(*job, **options) for job in jobs]
 
     def _misfits(self, state: State, shape: Shape) -> list[str]:
         return [name for name, value in state.items() if name != "step" and np.shape(value) != shape]

@@ -11,6 +11,7 @@ import numpy as np
 from minigrad.arrays import Array
 
 State: TypeAlias = dict[str, Any]
+Job: TypeAlias = tuple[Array, Array, State]  # A parameter, its gradient and its state.
 Update: TypeAlias = Callable[..., tuple[Array, State]]
 
 

@@ -12,7 +12,7 @@ from minigrad.errors import DataError, ShapeError
 from minigrad.randomness import generator
 
 # How much of an array is read at once, so that a memory-mapped one is never copied whole.
-_CHUNK_BYTES = 1 << 18
+_CHUNK_BYTES = 1 << 20
 
 
 class batches:

@@ -58,9 +58,10 @@ class Run:
         """Call this again when the objects that have state may have changed."""
         parts = (self.model, self.loss, self.optimizer, self.scheduler)
         self.stateful = with_parts(part for part in parts if isinstance(part, Stateful))
+        self._first_snapshot = Snapshot(self.stateful)
 
     def snapshot(self) -> Snapshot:
-        return Snapshot(self.stateful)
+        return self._first_snapshot.retaken()
 
     def choose_step(self, epochs: int, compile: bool | None, is_mapped: bool) -> None:
         examples = len(self.training[0])

@@ -7,7 +7,7 @@ import numpy as np
 
 from minigrad import nn
 from minigrad.arrays import Array
-from minigrad.autograd import Tensor
+from minigrad.autograd import Tensor, clear_gradients
 from minigrad.autograd.diagnose import refuses_outer_broadcast
 from minigrad.autograd.tensor import wrap
 from minigrad.errors import CompileError, DataError, DTypeError, SettingError
@@ -75,11 +75,11 @@ class Step:
         self.is_batch_size_free = not any(map(_mixes_examples, _parts(model))) and is_ours(getattr(loss, "func", loss))
 
         def step(x: Array, y: Array) -> Weighed:
-            _clear_gradients(tensors)
+            clear_gradients(tensors)
             value, weight = weighed(loss, model(wrap(x)), y)
             value.backward()
             optimizer.step()
-            _clear_gradients(tensors)
+            clear_gradients(tensors)
             return plain(value).reshape(()), weight
 
         self._eager: Callable[[Array, Array], Weighed] = step
@@ -116,7 +116,7 @@ class Step:
 
         def step(x: Array, y: Array) -> Weighed:
             pieces = []
-            _clear_gradients(self.tensors)
+            clear_gradients(self.tensors)
             for start in range(0, len(x), rows):
                 value, weight = weighed(self.loss, self.model(wrap(x[start : start + rows])), y[start : start + rows])
                 (value if weight is None else value * float(weight)).backward()
@@ -126,7 +126,7 @@ class Step:
                 if weights and tensor.grad is not None:
                     tensor.grad = tensor.grad / sum(weights)
             self.optimizer.step()
-            _clear_gradients(self.tensors)
+            clear_gradients(self.tensors)
             return whole, None
 
         self._eager = step
@@ -165,8 +165,3 @@ def _rest_and_last(values: Array, weights: Array | None) -> Iterator[Weighed]:
             total = np.add.reduce(weights[:-1], dtype=float)
             yield np.add.reduce(rest * weights[:-1]) / (total or 1), total
     yield values[-1], None if weights is None else weights[-1]
-
-
-def _clear_gradients(tensors: list[Tensor]) -> None:
-    for tensor in tensors:
-        tensor.grad = None

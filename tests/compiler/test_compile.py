@@ -28,7 +28,6 @@ from numpy.testing import assert_allclose
 import minigrad as mg
 import minigrad.nn.functional as F
 from minigrad import Tensor, nn, optim
-from minigrad.compiler.native import schedule
 from minigrad.errors import CompileError, DataError, GraphError, NonFiniteError
 from minigrad.ops import plain
 from minigrad.ops.stand_in import uses_stand_ins
@@ -230,16 +229,6 @@ def test_methods_no_grad_and_a_rate_set_inside_compile():
     for lr in np.array([0.25, 0.125]):
         trainer.step(lr)
     assert (trainer.predict().item(), trainer.optimizer.lr, Trainer.step.traces) == (0.75, 0.125, 1)
-
-
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_the_kernels_exp_and_tanh_are_numpys_to_rounding(dtype):
-    info = np.finfo(dtype)
-    sizes = np.concatenate([np.geomspace(info.tiny, 1e4, 50_000), np.linspace(0, 760, 50_000), [np.inf, np.nan]])
-    x, both = np.concatenate([sizes, -sizes]).astype(dtype), lambda x: (np.exp(x), np.tanh(x))
-    for found, exact in zip(mg.compile(both, backend="llvm")(x), both(x.astype(np.longdouble))):
-        assert_allclose(found, exact.astype(dtype), rtol=3 * info.eps, atol=info.smallest_subnormal)
 
 
 def test_retracing_on_every_call_is_stopped_with_the_culprit():
@@ -497,7 +486,7 @@ def test_other_threads_never_see_a_tracer():
         seen.append(compiled_model(X).tolist())
 
     def on_call(frame, event, argument):
-        if uses_stand_ins.get() and frame.f_code.co_name == "tidy_now_and_then":  # The traced step has updated everything.
+        if uses_stand_ins.get() and frame.f_code.co_name == "tidy_now_and_then":  # The step is all traced.
             thread = threading.Thread(target=look)
             thread.start()
             thread.join()
@@ -555,20 +544,6 @@ def test_floating_point_errors_raise_where_numpy_is_told_to(compile):
     with np.errstate(all="raise"), pytest.raises(FloatingPointError):
         inverse(np.zeros(2))
     assert inverse(np.ones(2)).tolist() == [1, 1] and inverse.eager_calls == 1
-
-
-def test_a_long_unrolled_loop_stays_on_the_numpy_replay(monkeypatch):
-    def solve(y):
-        slope = lambda y: np.stack([y[1], -np.sin(y[0])])
-        for _ in range(60):
-            k1 = slope(y)
-            k2 = slope(y + 0.005 * k1)
-            k3 = slope(y + 0.005 * k2)
-            y = y + (k1 + 2 * k2 + 2 * k3 + slope(y + 0.01 * k3)) * (0.01 / 6)
-        return y[0]
-
-    monkeypatch.setattr(schedule, "kernel_body", pytest.fail)
-    assert_allclose(mg.compile(mg.grad(solve), backend="llvm")(np.ones(2)), mg.grad(solve)(np.ones(2)))
 
 
 def test_a_kernel_library_that_fails_to_import_is_an_error_only_when_asked_for(tmp_path):

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from guard_bytes import guard_bytes
 from hypothesis import given, note, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
@@ -21,6 +22,12 @@ from minigrad.errors import GraphError, MinigradError
 from minigrad.randomness import drawing_from
 
 BACKENDS = pytest.mark.parametrize("backend", ["numpy", pytest.param("llvm", marks=pytest.mark.sweep)])
+
+
+@pytest.fixture(autouse=True)
+def _guarded():
+    with guard_bytes():
+        yield
 
 
 def share_of_examples(backend, numpy, llvm):
@@ -142,7 +149,7 @@ class Twins(RuleBasedStateMachine):
 
 @BACKENDS
 def test_twins_stay_together_through_every_kind_of_change(backend):
-    budget = settings(share_of_examples(backend, 0.6, 0.1), stateful_step_count=10)
+    budget = settings(share_of_examples(backend, 0.6, 0.2), stateful_step_count=10)
     run_state_machine_as_test(lambda: Twins(backend), settings=budget)
 
 
@@ -154,7 +161,7 @@ def test_every_op_and_its_gradient_match_eager_in_a_generated_expression(name, b
     function, strategy = CASES[name]
     around = st.sampled_from([lambda x: x * 0.5, np.sin, lambda x: abs(x) + 1, lambda x: x.T.T[...], lambda x: x])
 
-    @settings(share_of_examples(backend, 0.2, 0.07), phases=["generate"])
+    @settings(share_of_examples(backend, 0.2, 0.14), phases=["generate"])
     @given(strategy, around, around, st.sampled_from([np.float64, np.float32]))
     def matches(arguments, before, after, dtype):
         moving = [i for i, x in enumerate(arguments) if isinstance(x, np.ndarray) and x.dtype.kind == "f"]
@@ -191,7 +198,7 @@ def test_every_op_and_its_gradient_match_eager_in_a_generated_expression(name, b
 
 @BACKENDS
 def test_a_generated_program_and_its_gradient_match_eager_in_every_layout(backend):
-    @share_of_examples(backend, 2, 0.4)
+    @share_of_examples(backend, 2, 1.5)
     @given(programs(), st.sampled_from([np.float64, np.float32]))
     def matches(program, dtype):
         note(program.source)

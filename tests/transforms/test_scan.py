@@ -18,10 +18,12 @@ def compiled(f):
     return mg.compile(f, backend="numpy")
 
 
-BOTH = pytest.mark.parametrize("wrap", [lambda f: f, compiled], ids=["eager", "compiled"])
+EVERY_WAY = pytest.mark.parametrize(
+    "wrap", [lambda f: f, compiled, partial(mg.compile, backend="llvm")], ids=["eager", "numpy", "llvm"]
+)
 
 
-@BOTH
+@EVERY_WAY
 def test_trees_numbers_and_dtypes_are_as_in_the_loop(wrap):
     def step(carry, x):
         carry["last"][0] = x["v"]
@@ -36,14 +38,14 @@ def test_trees_numbers_and_dtypes_are_as_in_the_loop(wrap):
     assert (carry["count"], carry["last"].tolist(), nothing, start.tolist()) == (3, [4], None, [0])
 
 
-@BOTH
+@EVERY_WAY
 @pytest.mark.parametrize("length", [0, 1, 2])
 def test_a_short_scan(wrap, length):
     carry, ys = wrap(lambda x: mg.scan(lambda c, _: (2 * c, c), x, length=length))(np.ones(3))
     assert carry.tolist() == [2**length] * 3 and ys.shape == (length, 3)
 
 
-@BOTH
+@EVERY_WAY
 @pytest.mark.parametrize(
     ("step", "options", "words"),
     [
@@ -176,7 +178,7 @@ def test_state_is_seen_wherever_a_step_keeps_it(build):
         compiled(lambda x: mg.scan(build(x), x, length=3)[0])(np.ones(2))
 
 
-@BOTH
+@EVERY_WAY
 @pytest.mark.parametrize("start", [0, 0.0])
 def test_a_python_number_that_is_stacked_takes_the_dtype_of_the_rest(wrap, start):
     sums = wrap(lambda xs: mg.scan(lambda c, x: (c + x, c), start, xs)[1])(np.float32([1, 2, 4]))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -242,6 +242,17 @@ class Value:
     def first(self, count: int, lanes: int | None = None) -> Value:
         """The first lanes, padded out if more are asked for."""
         return self.picked([*range(count), *[None] * ((lanes or count) - count)])
+
+    def padded(self, count: int, filler: Any) -> Value:
+        """With `filler` in all but the first lanes."""
+        mask = ", ".join(f"i1 {str(lane < count).lower()}" for lane in range(self.lanes))
+        return self if count >= self.lanes else self.where(Value(self.code, f"<{mask}>", BOOL, self.lanes), filler)
+
+    def across_lanes(self, combine: Callable[[Value, Value], Value]) -> Value:
+        """One number, by combining halves."""
+        if not (half := self.lanes // 2):
+            return self
+        return combine(self.picked(range(half)), self.picked(range(half, self.lanes))).across_lanes(combine)
 
 
 def joined(numbers: list[Value], lanes: int) -> Value:

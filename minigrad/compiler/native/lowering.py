@@ -18,7 +18,7 @@ from minigrad.compiler import program
 from minigrad.compiler.native import indexing, ufuncs
 from minigrad.compiler.native.code import BOOL, INDEX
 from minigrad.compiler.native.layout import Layout
-from minigrad.compiler.native.steps import SMALL, Call, Map, Product, Reduce, Repeat, Require, Step, Write
+from minigrad.compiler.native.steps import Call, Map, Product, Reduce, Repeat, Require, Step, Write
 from minigrad.compiler.program import Instruction, Variable, check
 from minigrad.compiler.replay.loop import run_loop
 from minigrad.ops import facade, index
@@ -27,7 +27,8 @@ from minigrad.ops.shape import along, end_to_end
 from minigrad.ops.sums import LONG_SUM
 
 # Past this many multiplications, or for a matrix times a vector past this many, NumPy's BLAS is quicker.
-_SMALL_PRODUCT, _SMALL_MATRIX = 1 << 22, 1 << 16
+_SMALL_PRODUCT, _SMALL_MATRIX = 10_000_000, 1 << 16
+_LONG_INNER = 256
 _REDUCTIONS = (np.add, np.multiply, np.maximum, np.minimum)
 _ON_NUMBERS = (operator.add, operator.sub, operator.mul, operator.neg, operator.truediv, operator.pow)
 
@@ -252,10 +253,12 @@ class Lowering:
             return
         is_by_a_vector = 1 in (rows, columns)
         _needs(rows * inner * columns <= (_SMALL_MATRIX if is_by_a_vector else _SMALL_PRODUCT))
-        _needs(is_by_a_vector or inner <= 4 * LONG_SUM)
         a, b = self.layout.variable(a), self.layout.variable(b)
         if not is_by_a_vector:
-            b = b if self.layout.strides(b)[-1] == 1 else self._once(Lowering._copy, b)  # Tiles read it by rows.
+            # A tile needs the right factor's rows side by side in memory, or else both factors' long inner axes.
+            are_long = inner >= _LONG_INNER and self.layout.strides(a)[-1] == self.layout.strides(b)[-2] == 1
+            _needs(are_long or inner <= 4 * LONG_SUM)  # Adding more terms one by one would lose digits.
+            b = b if are_long or self.layout.strides(b)[-1] == 1 else self._once(Lowering._copy, b)
             out.order = tuple(range(out.ndim))
         left = self._expanded(a, (-1,) if a.ndim > 1 else (0, -1))
         right = self._expanded(b, (-3,) if b.ndim > 1 else (0, -1))
@@ -275,8 +278,6 @@ class Lowering:
         # A loop shares variables with the loop for its gradient, so each gets its own.
         names = {each: layout.renamed(each) for each in [*step.inputs, *(each.out for each in step.instructions)]}
         names |= zip(step.inputs[count + len(xs) :], captured)
-        # A large carry is updated where its last value is wanted. A small one is kept apart, to stay in registers.
-        names |= {each: outs[i] for i, each in enumerate(step.inputs[:count]) if each.size > SMALL and i in outs}
         carries = [self._map(None, start, out=names[each]) for each, start in zip(step.inputs, carry)]
 
         counter = layout.renamed(Variable("turn", 0))
@@ -294,9 +295,8 @@ class Lowering:
             body.steps.append(Write(stack, [body._operand(results[i], stack.dtype)], row, False))
         new = {old: body._map(None, each, out=layout.new(old.shape, old.dtype)) for old, each in zip(carries, results)}
         self.steps.append(Repeat(counter, length, is_reversed, body.steps, new, list(stacks.values())))
-        for i, last in enumerate(carries):
-            if outs.get(i, last) is not last:
-                self._map(None, last, out=outs[i])
+        for i in outs.keys() - stacks.keys():
+            self._map(None, carries[i], out=outs[i])
 
     def _row(self, row: Variable, x: Any, counter: Variable) -> Instruction | None:
         """Make `row` stand for `x[counter]`. A Python number needs an instruction too, to become one."""

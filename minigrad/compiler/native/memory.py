@@ -22,7 +22,8 @@ from minigrad.compiler.trace.recording import Recording
 
 _ALIGNMENT = 64  # A vector that straddles two cache lines takes twice as long to load or store.
 
-allocate = np.empty
+# All memory that a kernel is given comes from these two, so that tests can put guard bytes around it.
+allocate, contiguous = np.empty, np.ascontiguousarray
 
 
 def room(variable: Variable) -> int:

@@ -8,7 +8,7 @@ import operator
 
 import numpy as np
 
-from minigrad.compiler.native import machine, ufuncs
+from minigrad.compiler.native import machine, tiles, ufuncs
 from minigrad.compiler.native.code import BOOL, Cell, Function, Value
 from minigrad.compiler.native.fusion import Group
 from minigrad.compiler.native.layout import Layout
@@ -30,8 +30,10 @@ class Nest:
         self.totals: dict[Reduce, _Total] = {}
 
     def write(self) -> None:
-        if type(self.group.steps[0]) is Product:
-            self._write_product(self.group.steps[0])
+        if type(first := self.group.steps[0]) is Product:
+            left, right = (self.place_of(operand, len(self.shape) + 1) for operand in first.operands)
+            for spot, value in tiles.product(left, right, self.shape, first.operands[0].shape[-2]):
+                self._write_steps(spot, {first.out: value})
         else:
             places = self.places
             self.shape = arranged(self.shape, list(places.values()), [places[each] for each in self.written])
@@ -106,28 +108,6 @@ class Nest:
         for root in self.kept:  # Last, as a new carry may be written over the old one.
             self.places[root].store(spot, values[root])
 
-    def _write_product(self, step: Product, batch: tuple[Position, ...] = ()) -> None:
-        """Each tile of the result, a few rows by two vectors, is added up in registers."""
-        if len(batch) < len(self.shape) - 2:
-            for position, _ in blocks(self.code, self.shape[len(batch)], 1):
-                self._write_product(step, (*batch, position))
-            return
-        code, dtype, (rows, columns) = self.code, step.out.dtype, self.shape[-2:]
-        left, right = (self.place_of(operand, len(self.shape) + 1) for operand in step.operands)
-        most_rows = 8 if machine.CPU.vector_bytes == 64 else 6  # As many as there are registers for.
-        height = math.ceil(rows / math.ceil(rows / most_rows))
-        for column, width in blocks(code, columns, 2 * machine.CPU.vector_bytes // dtype.itemsize):
-            lanes = lanes_for(width)
-            for top, count in blocks(code, rows, height):
-                tile = {top.plus(i): Cell(code.constant(0, dtype, lanes)) for i in range(count)}
-                for k, _ in blocks(code, step.operands[0].shape[-2], 1):
-                    factors = right.load(Spot((*batch, top, k, column), width, lanes))
-                    for row, total in tile.items():
-                        factor = left.load(Spot((*batch, row, k, column), width, lanes))
-                        total.set(factor.times_plus(factors, total.get()))
-                for row, total in tile.items():
-                    self._write_steps(Spot((*batch, row, column), width, lanes), {step.out: total.get()})
-
 
 class _Total:
     """A reduction in progress, with a running result in each lane."""
@@ -142,9 +122,7 @@ class _Total:
         self.lost = Cell(self.identity) if is_long and step.out.dtype == float else None
 
     def take_in(self, term: Value, count: int) -> None:
-        if count < term.lanes:
-            mask = ", ".join(f"i1 {str(lane < count).lower()}" for lane in range(term.lanes))
-            term = term.where(Value(term.code, f"<{mask}>", BOOL, term.lanes), self.identity)
+        term = term.padded(count, self.identity)
         before = self.running.get()
         self.running.set(after := self.combine(before, term))
         if self.lost:
@@ -156,7 +134,4 @@ class _Total:
         if self.lost:
             lost = self.lost.get()
             value += lost.where(lost.equals(lost), 0)  # An infinite total makes it NaN.
-        while across_lanes and value.lanes > 1:
-            half = value.lanes // 2
-            value = self.combine(value.picked(range(half)), value.picked(range(half, 2 * half)))
-        return value
+        return value.across_lanes(self.combine) if across_lanes else value

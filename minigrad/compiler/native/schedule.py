@@ -117,7 +117,7 @@ class _Writer:
         """A kernel trusts an array to be laid out as it was when traced."""
         if variable.weak or variable in self.memory.computed or variable in self.memory.old:
             return str(variable.name)
-        contiguous = self.names.name(np.ascontiguousarray, "contiguous")
+        contiguous = self.names.name(memory.contiguous, "contiguous")
         return f"{contiguous}({_transposed(variable.name, list(variable.order))})"
 
 
