@@ -27,8 +27,12 @@ def keep_only_shapes(node: Node) -> None:
     if type(node.out) is ndarray and node.out.size > _WORTH_DROPPING:
         node.out = Unsaved(node.out)
     for position, value in enumerate(node.inputs):
-        if type(value) is ndarray and value.size > _WORTH_DROPPING and getattr(node.parents[position], "parents", ()):
+        if type(value) is ndarray and value.size > _WORTH_DROPPING and _is_a_result(node.parents[position]):
             node.inputs[position] = Unsaved(value)
+
+
+def _is_a_result(parent: Node | None) -> bool:
+    return parent is not None and bool(parent.parents)
 
 
 def free(passed: Iterable[tuple[Node, Array]]) -> None:

@@ -20,7 +20,7 @@ def product(left: Place, right: Place, shape: Shape, inner: int, batch: tuple[Po
             yield from product(left, right, shape, inner, (*batch, position))
     else:
         tiles = _along_rows if right.strides[-1] == 1 else _along_the_inner_axis
-        yield from tiles(left, right, batch, *shape[-2:], inner)
+        yield from tiles(left, right, batch, shape[-2], shape[-1], inner)
 
 
 def _even_share(length: int, most: int) -> int:
