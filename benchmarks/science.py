@@ -64,26 +64,27 @@ def ensemble(lib, rng, members, examples, width):
     return gradients, (_network(rng, width, members), rng.normal(size=(examples, 8)), rng.normal(size=(examples, 1)))
 
 
-def _hierarchical(xp, rng, groups, count):
-    """Counts with a rate for each group, where the log rates share a normal prior."""
+def _hierarchical(lib, rng, groups, count):
+    """Measurements with Student's t noise around the effect of their group, where the effects share a normal prior."""
+    xp, stats = lib.xp, lib.stats
 
     def log_density(theta, group, x, y):
-        mean, log_scale, slope, effects = theta[0], theta[1], theta[2], theta[3:]
-        log_rate = effects[group] + slope * x
-        prior = -xp.sum((effects - mean) ** 2) * xp.exp(-2 * log_scale) / 2 - groups * log_scale
-        return xp.sum(y * log_rate - xp.exp(log_rate)) + prior - xp.sum(theta[:3] ** 2) / 8
+        mean, log_scale, log_freedom, slope, effects = theta[0], theta[1], theta[2], theta[3], theta[4:]
+        noise = stats.t.logpdf(y, 2 + xp.exp(log_freedom), effects[group] + slope * x)
+        prior = stats.norm.logpdf(effects, mean, xp.exp(log_scale)).sum() + stats.norm.logpdf(theta[:4], 0, 2).sum()
+        return noise.sum() + prior
 
-    data = rng.integers(groups, size=count), rng.normal(size=count), rng.poisson(2, count) * 1.0
-    return log_density, (rng.normal(size=groups + 3) / 4, *data)
+    data = rng.integers(groups, size=count), rng.normal(size=count), rng.standard_t(4, count)
+    return log_density, (rng.normal(size=groups + 4) / 4, *data)
 
 
 def hessian(lib, rng, groups, count):
-    log_density, arguments = _hierarchical(lib.xp, rng, groups, count)
+    log_density, arguments = _hierarchical(lib, rng, groups, count)
     return lib.hessian(log_density), arguments
 
 
 def leapfrog(lib, rng, steps, groups, count):
-    log_density, arguments = _hierarchical(lib.xp, rng, groups, count)
+    log_density, arguments = _hierarchical(lib, rng, groups, count)
     force = lib.grad(log_density)
 
     def trajectory(momentum, theta, *data):
@@ -94,7 +95,7 @@ def leapfrog(lib, rng, steps, groups, count):
 
         return lib.scan(step, (theta, momentum + 0.005 * force(theta, *data)), None, length=steps)[0]
 
-    return trajectory, (rng.normal(size=groups + 3), *arguments)
+    return trajectory, (rng.normal(size=groups + 4), *arguments)
 
 
 def pair_forces(lib, rng, particles):
@@ -104,6 +105,18 @@ def pair_forces(lib, rng, particles):
 
     grid = np.stack(np.unravel_index(np.arange(particles), (7, 7, 7)), axis=1)
     return lib.grad(energy), (1.2 * grid + rng.uniform(0, 0.1, grid.shape), *np.triu_indices(particles, 1))
+
+
+def gaussian_process(lib, rng, points):
+    xp = lib.xp
+
+    def cost(logs, x, y):
+        kernel = xp.exp(logs[0] - (x[:, None] - x[None, :]) ** 2 * xp.exp(logs[1]))
+        factor = xp.linalg.cholesky(kernel + xp.exp(logs[2]) * xp.eye(points, dtype=x.dtype))
+        z = lib.linalg.solve_triangular(factor, y, lower=True)
+        return z @ z / 2 + xp.sum(xp.log(xp.diagonal(factor)))
+
+    return lib.grad(cost), (np.array([0.1, -0.3, -1.0]), rng.uniform(0, 10, points), rng.normal(size=points))
 
 
 # Each job at the size that was used for tuning, and at one that was not.
@@ -116,12 +129,15 @@ JOBS = {
     "Per-example gradients, 170 × 29": partial(per_example, examples=170, width=29),
     "Ensemble, 50 × 32 × 16": partial(ensemble, members=50, examples=32, width=16),
     "Ensemble, 43 × 55 × 21": partial(ensemble, members=43, examples=55, width=21),
-    "Hessian, 20 parameters": partial(hessian, groups=17, count=200),
-    "Hessian, 26 parameters": partial(hessian, groups=23, count=350),
-    "Leapfrog, 20 steps": partial(leapfrog, steps=20, groups=17, count=200),
-    "Leapfrog, 29 steps": partial(leapfrog, steps=29, groups=23, count=350),
+    "Hessian, 20 parameters": partial(hessian, groups=16, count=200),
+    "Hessian, 26 parameters": partial(hessian, groups=22, count=350),
+    "Leapfrog, 20 steps": partial(leapfrog, steps=20, groups=16, count=200),
+    "Leapfrog, 29 steps": partial(leapfrog, steps=29, groups=22, count=350),
     "Pair forces, 200 particles": partial(pair_forces, particles=200),
     "Pair forces, 163 particles": partial(pair_forces, particles=163),
+    "Gaussian process, 50 points": partial(gaussian_process, points=50),
+    "Gaussian process, 173 points": partial(gaussian_process, points=173),
+    "Gaussian process, 600 points": partial(gaussian_process, points=600),
 }
 
 
@@ -130,14 +146,17 @@ def library(name):
     if name == "minigrad":
         import minigrad as mg
         from minigrad import tree
+        from minigrad.scipy import linalg, stats
 
         mg.compile(abs, backend="llvm")
         shared = {each: getattr(mg, each) for each in ("grad", "vmap", "hessian", "scan", "compile")}
+        shared |= {"linalg": linalg, "stats": stats}
         return SimpleNamespace(**shared, xp=np, put=lambda x: x, wait=lambda x: x, map=tree.mapped, leaves=tree.leaves)
     import jax
+    from jax.scipy import linalg, stats
 
     jax.config.update("jax_enable_x64", True)
-    shared = {each: getattr(jax, each) for each in ("grad", "vmap", "hessian")}
+    shared = {each: getattr(jax, each) for each in ("grad", "vmap", "hessian")} | {"linalg": linalg, "stats": stats}
     shared |= {"scan": jax.lax.scan, "compile": jax.jit, "map": jax.tree.map, "leaves": jax.tree.leaves}
     return SimpleNamespace(**shared, xp=jax.numpy, put=jax.device_put, wait=jax.block_until_ready)
 

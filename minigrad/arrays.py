@@ -17,6 +17,7 @@ Settings: TypeAlias = dict[str, Any]
 F = TypeVar("F", bound=Function)
 
 FLOATS = frozenset([np.dtype(np.float32), np.dtype(np.float64)])
+COMPLEX = frozenset([np.dtype(np.complex64), np.dtype(np.complex128)])
 REAL_ARRAYS = frozenset([np.ndarray, np.float32, np.float64])  # As against Tensors and stand-ins.
 _PLAIN = FLOATS | {np.dtype(np.int64), np.dtype(bool)}
 _NUMBERS = frozenset([float, int, bool, np.float32, np.float64])

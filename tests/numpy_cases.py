@@ -1,12 +1,14 @@
 """One or more calls of every NumPy function with a rule: (function, strategy for its arguments)."""
 
 import numpy as np
+import scipy.special
 from hypothesis import strategies as st
 
 import minigrad as mg
 from minigrad.ops.op import Op
 from minigrad.ops.queries import COMPARISONS
 from minigrad.ops.registry import NUMPY_FUNCTIONS
+from minigrad.scipy import linalg, special, stats
 from minigrad.testing import strategies as S
 
 
@@ -50,6 +52,32 @@ def rising(x):
     return np.cumsum(1.5 + np.sin(x)) - 3
 
 
+def graded(a):
+    """Of full rank, with singular values that are well apart. If it is square, so are its eigenvalues."""
+    rows, columns = a.shape[-2:]
+    return np.sin(a) / 3 + np.eye(rows, columns, dtype=a.dtype) * np.arange(2, 2 * columns + 1, 2, dtype=a.dtype)
+
+
+def matrices():
+    return st.sampled_from([(1, 1), (2, 2), (3, 3), (3, 2), (2, 3), (4, 1), (2, 3, 2)]).flatmap(S.arrays_like)
+
+
+def together(*results):
+    return np.concatenate(results, axis=None)
+
+
+def parts(z):
+    return np.stack([np.real(z), np.imag(z)])
+
+
+def positive(x):
+    return 1.5 + np.sin(x)
+
+
+def fraction(x):
+    return 0.5 + 0.4 * np.sin(x)
+
+
 def assigning(index):
     def assign(x, value):
         x = x.copy()
@@ -67,7 +95,7 @@ for reduction in (np.sum, np.mean, np.max, np.min, np.amax, np.amin, np.prod, np
     CASES[reduction.__name__] = (lambda x, axis, keep, f=reduction: f(x, axis, keepdims=keep), with_axes())
 for order in (None, 0, 1, 2, 3, np.inf, -np.inf):
     CASES[f"norm {order}"] = (lambda x, axis, order=order: np.linalg.norm(x, order, axis), with_axis())
-for order in (None, "fro", 1, -1, np.inf):
+for order in (None, "fro", 1, -1, np.inf, -np.inf):
     CASES[f"matrix norm {order}"] = (lambda x, order=order: np.linalg.norm(x, order, (2, 0), True), fixed((2, 3, 2)))
 for mode in ("constant", "edge", "reflect", "symmetric", "wrap"):
     CASES[f"pad {mode}"] = (lambda x, mode=mode: np.pad(x, (1, 3), mode), one(1, 2))
@@ -167,4 +195,168 @@ CASES |= {
     "interp with ends": (lambda x, fp, end: np.interp(x, [-1, 0, 0, 2], fp, end, 5), fixed((3,), (4,), ())),
     "interp with a period": (lambda x, fp: np.interp(x, [0.5, 4.25, 2.5], fp, period=3), fixed((3,), (3,))),
     "polyval": (np.polyval, shapes(0, 2).flatmap(lambda shape: fixed((3,), shape))),
+}
+
+# Linear algebra. A vector's sign is arbitrary, so vectors appear only in products where that cancels.
+for order in (2, -2, "nuc"):
+    CASES[f"matrix norm {order}"] = (
+        lambda a, order=order: np.linalg.norm(graded(a), order, (-1, -2), True),
+        matrices(),
+    )
+for power in (0, 1, 5, -2):
+    CASES[f"matrix_power {power}"] = (lambda a, power=power: np.linalg.matrix_power(regular(a) / 4, power), square())
+CASES |= {
+    "det": (lambda a: np.linalg.det(np.sin(a)), square()),
+    "det where singular": (
+        lambda a, b: np.linalg.det(np.outer(np.sin(a), np.cos(a)) + np.sin(b - b.round())),
+        fixed((3,), (3, 3)),
+    ),
+    "eigvalsh": (lambda a: np.linalg.eigvalsh(graded(a)) * np.linalg.eigvalsh(graded(a), "U"), square()),
+    "eigh": (lambda a: (lambda w, v: (v * np.sin(w)[..., None, :]) @ v.mT)(*np.linalg.eigh(graded(a))), square()),
+    "svdvals": (lambda a: np.linalg.svdvals(graded(a)) * np.linalg.svd(graded(a), compute_uv=False), matrices()),
+    "svd": (
+        lambda a: (lambda u, s, vh: together(u**2, s, vh**2, u @ vh))(*np.linalg.svd(graded(a), False)),
+        matrices(),
+    ),
+    "full svd": (lambda a: np.linalg.svd(graded(a)).Vh ** 2, fixed((3, 2))),
+    "qr": (lambda a: together(*np.linalg.qr(graded(a)), np.linalg.qr(graded(a), "r")), matrices()),
+    "complete qr": (lambda a: np.linalg.qr(graded(a), "complete").R, matrices()),
+    "pinv": (lambda a: np.linalg.pinv(graded(a)), matrices()),
+    "pinv of rank 1": (lambda a, b: np.linalg.pinv(np.outer(positive(a), positive(b)), 1e-6), fixed((3,), (2,))),
+    "lstsq": (
+        lambda a, b: (lambda x, errors, rank, s: together(x, errors, s))(*np.linalg.lstsq(graded(a), b)),
+        fixed((3, 2), (3,)) | fixed((3, 2), (3, 2)) | fixed((2, 3), (2,)),
+    ),
+}
+
+# Complex values, between real inputs and real results.
+for name in ("fft", "ifft", "irfft", "hfft", "rfft", "ihfft"):
+    CASES[name] = (
+        lambda x, y, n, axis, norm, name=name: parts(
+            getattr(np.fft, name)(x * y if name in ("rfft", "ihfft") else x + 1j * y, n, axis, norm)
+        ),
+        st.tuples(
+            *[S.arrays((3, 4))] * 2,
+            *map(st.sampled_from, [(None, 2, 3, 5, 8), (0, -1), (None, "ortho", "forward")]),
+        ),
+    )
+for name in ("fft", "ifft", "rfft", "irfft"):
+    CASES[f"{name}2"] = (lambda x, name=name: parts(getattr(np.fft, f"{name}2")(x)), fixed((2, 2, 3)))
+    CASES[f"{name}n"] = (
+        lambda x, name=name: together(
+            *[parts(getattr(np.fft, f"{name}n")(x, *more)) for more in [(), ((3, 2), (2, 0))]]
+        ),
+        fixed((3, 2, 2)),
+    )
+CASES |= {
+    "fftshift": (lambda x: np.fft.fftshift(x) * np.fft.ifftshift(x, -1), fixed((3, 5))),
+    "real and imag": (
+        lambda x, y: (z := x + 1j * y).real * (z * z).conj().imag + np.real(x) + np.imag(x),
+        broadcast(2),
+    ),
+    "angle and abs": (lambda x, y: np.angle(positive(x) + 1j * y, True) + abs(positive(x) - y * 1j), broadcast(2)),
+    "complex functions": (
+        lambda x, y: parts(np.log(z := positive(x) + 1j * y) / np.sqrt(z) * np.exp(1j * x)),
+        broadcast(2),
+    ),
+}
+
+# Everyday functions.
+CASES |= {
+    "cumprod": (lambda x, axis: np.cumprod(np.sin(x), axis).ravel() + np.cos(x).cumprod(), with_axis()),
+    "average": (lambda x, axis, keep: np.average(x, axis, keepdims=keep), with_axes()),
+    "weighted average": (
+        lambda x, w: together(*np.average(x, (2, 0), positive(w), True), np.average(w, weights=positive(w))),
+        fixed((2, 2, 3), (3, 2)),
+    ),
+    "cov": (lambda x, y: together(np.cov(x), np.cov(y), np.cov(x.T, y, False, True)), fixed((2, 4), (4,))),
+    "weighted cov": (lambda x, w: np.cov(x, ddof=2, fweights=[1, 2, 3], aweights=positive(w)), fixed((2, 3), (3,))),
+    "cross": (lambda a, b: together(np.cross(a, b), np.cross(b.T, a, 0, -1, 0)), fixed((3,), (2, 3))),
+    "kron": (np.kron, st.tuples(S.arrays(shapes(0, 2)), S.arrays(shapes(0, 2)))),
+    "inner": (np.inner, fixed((2, 3), (2, 1, 3)) | fixed((3,), (3,)) | fixed((), (2,))),
+    "convolve": (
+        lambda a, v: together(*[np.convolve(a, v, mode) for mode in ("full", "same", "valid")]),
+        fixed((5,), (2,)) | fixed((3,), (4,)) | fixed((3,), (3,)) | fixed((2,), ()),
+    ),
+    "trapezoid": (
+        lambda y, x, dx: together(np.trapezoid(y, x, axis=0), np.trapezoid(y, dx=dx), np.trapezoid(y, y * y)),
+        fixed((3, 2), (3,), ()),
+    ),
+    "gradient": (
+        lambda f, x, h, order: together(
+            *np.gradient(f), *np.gradient(f, positive(h), rising(x), edge_order=order), np.gradient(f, 2, axis=-1)
+        ),
+        st.tuples(S.arrays((3, 4)), S.arrays((4,)), S.arrays(()), st.sampled_from([1, 2])),
+    ),
+    "linspace": (
+        lambda a, b: together(np.linspace(a, b, 4, axis=-1), *np.linspace(0, b, 3, False, True), np.linspace(a, b, 1)),
+        broadcast(2),
+    ),
+    "meshgrid": (
+        lambda x, y: together(*np.meshgrid(x, y, x), *np.meshgrid(x, y, sparse=True, indexing="ij")),
+        fixed((2,), (3,)),
+    ),
+    "sinc": (np.sinc, one()),
+    "select": (lambda x, y, z: np.select([x > 1, y > 0], [y, 2 * x], z), broadcast(3)),
+    "nan_to_num": (lambda x: np.nan_to_num(x + np.array([0, np.nan, np.inf], x.dtype), nan=2, posinf=3), fixed((2, 3))),
+    "nansum": (lambda x, axis, keep: np.nansum(np.where(x > 1, np.nan, x), axis, keepdims=keep), with_axes()),
+    "nanmean": (lambda x: np.nanmean(x + np.array([0, np.nan, 0], x.dtype), 1), fixed((2, 3))),
+    "median": (lambda x, axis, keep: np.median(x, axis, keepdims=keep), with_axes()),
+    "partition": (
+        lambda x: together(np.partition(x, 1), np.partition(x, [0, 2], 0), np.partition(x, 5, None)),
+        fixed((3, 4)),
+    ),
+    "bincount": (lambda i, w: np.bincount(i, w, 4), st.tuples(S.labels((5,), 3), S.arrays((5,)))),
+    "ufunc.outer": (lambda a, b: np.subtract.outer(a, b) * np.maximum.outer(a, b), broadcast(2)),
+    "flips": (lambda x: together(np.flipud(x), np.fliplr(x), *[np.rot90(x, k, (-1, 0)) for k in range(4)]), one(2)),
+    "splits": (lambda x: together(np.hsplit(x, 2)[1], np.vsplit(x, [1])[1], np.dsplit(x, 3)[0]), fixed((2, 2, 3))),
+    "dstack": (lambda x: np.dstack([x, -x]) * np.atleast_3d(x)[..., :1], one(0, 2)),
+}
+
+# SciPy's ufuncs, each with what keeps its arguments in its domain.
+SPECIAL = dict.fromkeys(["erf", "erfc", "ndtr", "log_ndtr", "expit", "j0", "j1", "i0", "i1"], lambda x: x)
+SPECIAL |= dict.fromkeys(["gamma", "gammaln", "psi", "beta", "betaln", "xlogy", "xlog1py"], positive)
+SPECIAL |= dict.fromkeys(["erfinv", "erfcinv", "logit"], fraction)
+for name, within in SPECIAL.items():
+    ufunc = getattr(scipy.special, name)
+    CASES[name] = (lambda *xs, ufunc=ufunc, within=within: ufunc(*map(within, xs)), broadcast(ufunc.nin))
+
+# On arrays these are our own functions too, so tests/scipy compares their values with SciPy's.
+for name, count in {"norm": 0, "t": 1, "gamma": 1, "chi2": 1, "beta": 2}.items():
+    distribution = getattr(stats, name)
+    CASES[f"stats.{name}"] = (
+        lambda x, loc, *rest, of=distribution: together(
+            of.logpdf(fraction(x), *map(positive, rest[1:]), np.sin(loc) / 20, 1 + positive(rest[0])),
+            of(*map(positive, rest[1:])).pdf(fraction(x)),
+        ),
+        broadcast(3 + count),
+    )
+CASES |= {
+    "stats.norm tails": (
+        lambda x, loc, s: together(
+            *[getattr(stats.norm, f)(x, loc, positive(s)) for f in ("cdf", "sf", "logcdf", "logsf")]
+        ),
+        broadcast(3),
+    ),
+    "stats.poisson": (lambda mu: stats.poisson.logpmf(3, positive(mu)) + stats.poisson.pmf(0, positive(mu)), one()),
+    "stats.multivariate_normal": (
+        lambda x, mean, cov: stats.multivariate_normal.logpdf(x, mean, regular(cov)),
+        fixed((3,), (3,), (3, 3)) | fixed((3, 2), (2,), (2, 2)),
+    ),
+    "special.logsumexp": (
+        lambda x, b: special.logsumexp(x, 0, positive(b)) + special.logsumexp(x),
+        fixed((3, 2), (2,)),
+    ),
+    "special.polygamma": (
+        lambda x: special.polygamma(2, positive(x)) + special.polygamma([0, 1], positive(x)),
+        fixed((2,)),
+    ),
+    "solve_triangular": (
+        lambda a, b: together(
+            linalg.solve_triangular(regular(a), b), linalg.solve_triangular(regular(a), b, "T", True, True)
+        ),
+        square(()) | square((2,)),
+    ),
+    "cho_solve": (lambda a, b: linalg.cho_solve((regular(a), True), b), square(()) | square((2,))),
+    "expm": (lambda a: linalg.expm(np.sin(a)), square()),
 }

@@ -6,7 +6,10 @@ import sys
 from pathlib import Path
 
 import matplotlib.pyplot as plt
+import numpy as np
 import pytest
+from scipy.stats import norm, zscore
+from sklearn.datasets import load_breast_cancer
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -79,3 +82,20 @@ def test_greek_letters_do_not_crash_an_example_whose_output_cannot_show_them(arg
 def test_ode_fit(run):
     out = run("ode_fit.py")
     assert numbers(r"fitted ([\d.]+)", out) == pytest.approx([1.1, 0.6, 0.4, 0.9], abs=0.03)
+
+
+@pytest.mark.sweep
+def test_gaussian_process(run):
+    out = run("gaussian_process.py")
+    assert numbers(r"R²: (\S+)", out)[0] > 0.45 and 90 <= numbers(r"interval: (\d+)%", out)[0] <= 99
+
+
+def test_laplace_agrees_with_the_probits_information_in_closed_form(run):
+    out, data = run("laplace.py"), load_breast_cancer()
+    weights, x = np.array(numbers(r"(\S+) ±", out)), np.column_stack([np.ones(569), zscore(data.data[:, [0, 1, 4, 8]])])
+    signs = 1 - 2 * data.target
+    z = signs * (x @ weights)
+    ratio = norm.pdf(z) / norm.cdf(z)
+    information = x.T * (ratio * (ratio + z)) @ x + np.eye(5) / 25
+    assert np.linalg.solve(information, (signs * ratio) @ x - weights / 25) == pytest.approx(0, abs=1e-4)
+    assert numbers(r"± (\S+)", out) == pytest.approx(np.diag(np.linalg.inv(information)) ** 0.5, abs=1e-4)

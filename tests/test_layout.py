@@ -25,7 +25,7 @@ ORDER = [
     "nn",
     "optim",
 ]
-ORDER += ["compiler", "train", "explain", "plot", "testing"]
+ORDER += ["scipy", "compiler", "train", "explain", "plot", "testing"]
 
 
 def imported_entries(path):

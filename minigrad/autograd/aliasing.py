@@ -12,7 +12,7 @@ import numpy as np
 
 from minigrad import tree
 from minigrad.arrays import Array, Function, Settings, Shape
-from minigrad.ops import guard, index, shape
+from minigrad.ops import complex_parts, guard, index, shape
 from minigrad.ops.op import Op
 
 
@@ -20,7 +20,7 @@ class Alias(enum.Enum):
     """How a result is tied to the Tensor that it was cut from."""
 
     WRITABLE = enum.auto()  # An ordinary view.
-    BROADCAST = enum.auto()  # A view that repeats elements, and so is read-only.
+    READ_ONLY = enum.auto()  # A view that repeats elements, or has only one part of each complex one.
     SNAPSHOT = enum.auto()  # Such as one element, which NumPy copies and PyTorch does not. A write is refused.
     COPY = enum.auto()
     DOUBTFUL = enum.auto()  # A copy, but only because the base is not in C order, which its owner may not know.
@@ -63,8 +63,8 @@ def of(step: Step, inherited: Alias, base: Array, source_shape: Shape, out: Arra
         return Alias.COPY
     if isinstance(out, np.generic):
         return Alias.SNAPSHOT
-    if step.op is shape.broadcast_to:
-        return Alias.BROADCAST
+    if step.op in (shape.broadcast_to, complex_parts.real, complex_parts.imag):
+        return Alias.READ_ONLY
     if step.op is index.getitem:
         return Alias.COPY if index.has_arrays(step.settings["index"]) else inherited
     if step.op in _ALWAYS_VIEWS or (step.op is shape.reshape and _long_axes(source_shape) == _long_axes(out.shape)):

@@ -14,7 +14,7 @@ import numpy as np
 from minigrad.arrays import Array, Shape
 from minigrad.errors import BroadcastWarning, DTypeError, GraphError, NonFiniteError, RuleShapeError, ShapeError
 from minigrad.ops.op import Op
-from minigrad.ops.operand import plain
+from minigrad.ops.outputs import Outputs, parts_of
 from minigrad.ops.stand_in import every_value
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ ONE_ELEMENT = (
     "This Tensor is a copy of what was read from another, so writing to it would not change the original. "
     "Write t[i] = value, or t.data[i] = value for a parameter. For a separate Tensor, take a .copy()."
 )
-BROADCAST = "A broadcast Tensor repeats its elements, so it is read-only. Assign into a .copy()."
+READ_ONLY = "A broadcast Tensor, or the real or imaginary part of one, is a read-only view. Assign into a .copy()."
 UNRECORDED_VIEW = "This view was taken under no_grad(), so a write now would lose gradients. Take the view again here."
 
 
@@ -52,15 +52,32 @@ def dropped_graph(action: str) -> GraphError:
         f"{action} would cut this Tensor off from its graph.\n"
         "To print, plot or store it, use t.item(), t.numpy() or t.detach().\n"
         "If it came from mg.grad or its kin and is going to SciPy, make that call under `with mg.no_grad():`.\n"
-        "To keep the gradient, write np.exp(t) for math.exp(t), np.stack([a, b]) for np.array([a, b]) or a list, "
-        "np.dot(data, t) for data @ t or data.dot(t), masked.filled() for a masked array, "
-        "and np.zeros_like(t) for an array to assign into."
+        "To keep the gradient, write:\n"
+        "    np.exp(t)                            for math.exp(t)\n"
+        "    np.stack([a, b])                     for np.array([a, b]), or a list of Tensors\n"
+        "    np.dot(data, t)                      for data.dot(t), or a DataFrame @ t\n"
+        "    minigrad.scipy.stats.norm.logpdf(t)  for scipy.stats.norm.logpdf(t); likewise special and linalg\n"
+        "    masked.filled()                      for a masked array\n"
+        "    np.zeros_like(t)                     for an array to assign into"
     )
 
 
 def cannot_require_grad(dtype: Any) -> DTypeError:
-    fix = "Keep the real and imaginary parts apart." if dtype.kind == "c" else "Use dtype=np.float32 or float64."
+    fix = (
+        "Make the real and imaginary parts two Tensors, and write x + 1j * y."
+        if dtype.kind == "c"
+        else "Use dtype=np.float32 or float64."
+    )
     return DTypeError(f"Only float32 and float64 Tensors can have gradients, and this one is {dtype}. {fix}")
+
+
+def only_for_real_values(op: Op) -> DTypeError:
+    fix = "" if op.built_in else " If its rule is right for them, declare it with @mg.op(complex=True)."
+    return DTypeError(f"{op.name} has no gradient for complex values. Give it np.real, np.imag or abs of them.{fix}")
+
+
+def complex_end(action: str) -> DTypeError:
+    return DTypeError(f"{action} real values, and these are complex. Take np.real, np.imag or abs of them first.")
 
 
 def no_graph() -> GraphError:
@@ -149,11 +166,12 @@ def _first_culprit(backward_pass: Iterator[tuple[Node, Array]], is_bad: np.ufunc
     with np.errstate(all="ignore"):
         for node, g in backward_pass:
             name = sender[node].op.name if node in sender else "the starting gradient"
-            if is_bad(every_value(plain(g))).any():
+            shares = list(map(every_value, parts_of(g)))
+            if any(is_bad(share).any() for share in shares):
                 return name + (
                     f", after an infinite slope in {infinite_slope}," if infinite_slope else ""
                 ), left_values_out
-            infinite_slope = infinite_slope or (name if np.isinf(every_value(plain(g))).any() else None)
+            infinite_slope = infinite_slope or (name if any(np.isinf(each).any() for each in shares) else None)
             left_values_out |= bool(node.parents) and node.op.selects
             sender.update(dict.fromkeys(node.parents, node))
     return None, left_values_out
@@ -173,6 +191,8 @@ def _origin(graph: Sequence[Node]) -> str:
 
     def badness(value: Any, parent: Node | None) -> int:
         """2 for NaN, 1 for an infinity, which may be a deliberate mask. A value that was not saved is as its inputs."""
+        if type(value) is Outputs:
+            return max(badness(part, None) for part in parts_of(value))
         if not isinstance(value, np.ndarray | np.generic | float):
             return worst.get(parent, 0)
         return 2 if np.isnan(every_value(value)).any() else int(np.isinf(every_value(value)).any())

@@ -7,11 +7,10 @@ import numpy as np
 from minigrad import tree
 from minigrad.arrays import Function, Settings, read_only
 from minigrad.errors import DTypeError, UnsupportedError
-from minigrad.ops import reduce
+from minigrad.ops import reduce, registry
 from minigrad.ops.facade import WRITERS
 from minigrad.ops.op import Op
 from minigrad.ops.operand import Operand, as_array, as_operand, plain
-from minigrad.ops.registry import NUMPY_FUNCTIONS
 
 
 def ufunc(called: Any, method: str, args: Any, options: Settings) -> Any:
@@ -19,9 +18,12 @@ def ufunc(called: Any, method: str, args: Any, options: Settings) -> Any:
         options = options | {"out": options["out"][0]}
     if method == "reduce":
         return function(called.reduce, reduce.REDUCTIONS.get(called), args, {"axis": 0, **options})
+    ours = registry.for_ufunc(called)
+    if method == "outer" and ours is not None:
+        a, b = map(as_array, args)
+        return ufunc(called, "__call__", (a[..., *[None] * b.ndim], b[*[None] * a.ndim, ...]), options)
     if method != "__call__":
         return function(getattr(called, method), None, args, options)
-    ours = NUMPY_FUNCTIONS.get(called)
     if type(ours) is not Op:
         return function(called, ours, args, options)
 
@@ -29,7 +31,7 @@ def ufunc(called: Any, method: str, args: Any, options: Settings) -> Any:
         if dtype is None:
             return ours(*operands)
         # `dtype=` names the result's type. NumPy knows what that means for the operands.
-        kinds = [type(x) if type(x) in (int, float) else as_array(x).dtype for x in map(as_operand, operands)]
+        kinds = [type(x) if type(x) in (int, float, complex) else as_array(x).dtype for x in map(as_operand, operands)]
         wanted = called.resolve_dtypes((*kinds, None), signature=(None,) * len(kinds) + (np.dtype(dtype),))
         return ours(*[as_array(x).astype(each) for x, each in zip(operands, wanted)])
 

@@ -45,6 +45,8 @@ def grad(
         raise ShapeError(f"There are {len(outputs)} outputs but {len(seeds)} grad_outputs. Give one for each.")
     if not inputs or not all(isinstance(x, Tensor) and x.requires_grad for x in inputs):
         raise GraphError("Every input must be a Tensor made with requires_grad=True, or computed from one.")
+    if any(x.dtype.kind == "c" for x in inputs):
+        raise diagnose.complex_end("A gradient can only be taken by")
 
     retain = create_graph if retain_graph is None else retain_graph
     results = []
@@ -181,7 +183,7 @@ def _shape(value: Any) -> Any:
     return getattr(value, "shape", None)
 
 
-@op
+@op(complex=True)
 def tie(g: Array, x: Array) -> Array:
     """`g`, as a function of `x`. A gradient that is constant then has the derivative 0, not an error."""
     return g

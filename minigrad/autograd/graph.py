@@ -118,8 +118,10 @@ def _fitted(g: Any, value: Array, op: Op, position: int) -> Array:
         return Pieces(g, value.shape)
     if type(g) in (int, float):
         g = value.dtype.type(g)
-    if not hasattr(g, "dtype") or g.dtype.kind == "c":
+    if not hasattr(g, "dtype") or (g.dtype.kind == "c" and not op.complex):
         raise diagnose.not_a_gradient(op, position, g)
+    if g.dtype.kind == "c" and value.dtype.kind != "c":
+        g = g.real  # A real input cannot move in the imaginary direction.
     if g.shape != value.shape:
         if not (op.broadcasts and broadcasts_to(value.shape, g.shape)):
             raise diagnose.wrong_shape(op, position, g.shape, value.shape)

@@ -84,7 +84,7 @@ class Mutable(NumPyAPI, Stateful):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if isinstance(value, NumPyAPI):
-            if self.dtype not in FLOATS and value._is_recorded():
+            if self.dtype.kind != "c" and self.dtype not in FLOATS and value._is_recorded():
                 raise diagnose.cannot_require_grad(self.dtype)
             if views.share_a_base(self, value):
                 diagnose.check_for_shuffle()

@@ -14,7 +14,7 @@ from minigrad.autograd import diagnose, dispatch
 from minigrad.autograd.graph import Node
 from minigrad.autograd.mode import recording, recording_rules
 from minigrad.errors import ShapeError
-from minigrad.ops import elementwise, index, linalg
+from minigrad.ops import complex_parts, elementwise, index, linalg
 from minigrad.ops import shape as shape_ops
 from minigrad.ops.op import Op
 from minigrad.ops.operand import Operand
@@ -48,7 +48,9 @@ def _equality(op: Op) -> Callable[[Any, Any], Any]:
     """Comparing with None, text or another kind of object is left to Python, which says they differ."""
 
     def compare(self: Any, other: Any) -> Any:
-        comparable = isinstance(other, Operand | StandIn | int | float | list | tuple) or hasattr(other, "__array__")
+        comparable = isinstance(other, Operand | StandIn | int | float | complex | list | tuple) or hasattr(
+            other, "__array__"
+        )
         return self.record(op, (self, other), _NO_SETTINGS) if comparable else NotImplemented
 
     return compare
@@ -97,7 +99,7 @@ class NumPyAPI(Operand):
     __rmatmul__ = _reflected(linalg.matmul)
     __neg__ = _unary(elementwise.negative)
     __pos__ = _unary(elementwise.positive)
-    __abs__ = _unary(elementwise.absolute)
+    __abs__ = _unary(complex_parts.absolute)
 
     __lt__ = _operator(COMPARISONS[np.less])
     __le__ = _operator(COMPARISONS[np.less_equal])
@@ -114,9 +116,10 @@ class NumPyAPI(Operand):
     exp = _unary(elementwise.exp)
     log = _unary(elementwise.log)
     sqrt = _unary(elementwise.sqrt)
-    abs = _unary(elementwise.absolute)
+    abs = _unary(complex_parts.absolute)
     tanh = _unary(elementwise.tanh)
     copy = _unary(shape_ops.copy)
+    conj = conjugate = _unary(complex_parts.conjugate)
     maximum = _operator(elementwise.maximum)
     minimum = _operator(elementwise.minimum)
 
@@ -126,6 +129,10 @@ class NumPyAPI(Operand):
     take, diagonal, clip, round = (_method(f) for f in (np.take, np.diagonal, np.clip, np.round))
     argmax, argmin, argsort = (cast(Function, _method(f)) for f in (np.argmax, np.argmin, np.argsort))
     any, all, nonzero = (cast(Function, _method(f)) for f in (np.any, np.all, np.nonzero))
+
+    cumprod = _method(np.cumprod)
+    real: Tensor = cast(Any, property(_method(np.real)))
+    imag: Tensor = cast(Any, property(_method(np.imag)))
 
     __round__ = _method(np.round)
 

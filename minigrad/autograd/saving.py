@@ -1,6 +1,6 @@
 """What a graph holds on to: copies of what could change, no values that go unread, and little once it is used."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,8 @@ from minigrad import tree
 from minigrad.arrays import Array, Settings, read_only
 from minigrad.autograd import diagnose
 from minigrad.autograd.graph import Node
-from minigrad.ops.operand import Operand, Unsaved, plain
+from minigrad.ops.operand import Operand, Unsaved, owned, plain
+from minigrad.ops.outputs import Outputs
 from minigrad.ops.stand_in import StandIn
 
 # Types whose values cannot change, and so need no copy. A stand-in gives the type it stands for as its __class__.
@@ -18,8 +19,16 @@ UNCHANGING = frozenset([float, int, bool, np.float32, np.float64, str, slice, ty
 
 # Arrays of this size cost less than the node that holds them, so they stay. A graph can then be read after backward.
 SMALL = 16
+_FREED = (ndarray, Outputs)
 # Up to this size, letting go of an array early takes more time than its memory is worth.
 _WORTH_DROPPING = 1024
+
+
+def constant(value: Any, args: Sequence[Any]) -> Array:
+    """A copy of an argument that is no Tensor. As in NumPy, a Python complex takes the precision of the others."""
+    if type(value) is not complex:
+        return owned(value)
+    return np.result_type(value, *[arg.dtype for arg in args if hasattr(arg, "dtype")]).type(value)
 
 
 def keep_only_shapes(node: Node) -> None:
@@ -45,7 +54,7 @@ def free(passed: Iterable[tuple[Node, Array]]) -> None:
             node.grad = g
         inputs = node.inputs
         for position, value in enumerate(inputs):
-            if type(value) is ndarray and value.size > SMALL:
+            if type(value) in _FREED and value.size > SMALL:
                 inputs[position] = value.shape
 
 

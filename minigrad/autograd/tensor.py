@@ -9,14 +9,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from minigrad.arrays import FLOATS, Array, Settings
+from minigrad.arrays import COMPLEX, FLOATS, Array, Settings
 from minigrad.autograd import diagnose, saving, views
 from minigrad.autograd.graph import Node, ancestry, backpropagate
 from minigrad.autograd.leaves import Leaf, accumulate
 from minigrad.autograd.mode import recording
 from minigrad.autograd.mutation import Mutable
 from minigrad.errors import GraphError, ShapeError
-from minigrad.ops import guard
+from minigrad.ops import guard, outputs
 from minigrad.ops.op import Op
 from minigrad.ops.operand import owned
 from minigrad.ops.stand_in import all_finite
@@ -56,7 +56,7 @@ class Tensor(Mutable):
                 if type(arg) is views.View:
                     involves_views = True
             else:
-                values.append(arg if arg.__class__ in saving.UNCHANGING else owned(arg))
+                values.append(arg if arg.__class__ in saving.UNCHANGING else saving.constant(arg, args))
                 parents.append(None)
         settings = settings and saving.copied(settings)
 
@@ -66,17 +66,16 @@ class Tensor(Mutable):
             error.add_note(diagnose.in_forward(op, values))
             # This raises the error again, unless it only says that a stand-in array has no numbers to give.
             out = guard.recover(error, op.forward, values, settings)
+        if type(out) is tuple:
+            return outputs.unbundled(Tensor.record(outputs.Bundling(op, out), args, settings))  # type: ignore[return-value]
         if op.broadcasts and out.ndim == 2 and len(out) == out.shape[1]:
             diagnose.check_for_column_against_vector(op, values, out)
 
         node = None
-        if any(parents) and recording.get():
-            if out.dtype in FLOATS:
-                node = Node(op, parents, values, settings, out)
-                if not op.saves:
-                    saving.keep_only_shapes(node)
-            elif out.dtype.kind not in "biu":  # Booleans and integers change only in jumps, so they need no gradient.
-                raise diagnose.cannot_require_grad(out.dtype)
+        if any(parents) and recording.get() and ((op.complex and out.dtype in FLOATS) or _has_a_slope(op, values, out)):
+            node = Node(op, parents, values, settings, out)
+            if not op.saves:
+                saving.keep_only_shapes(node)
         if involves_views:
             return views.result(op, args, settings, out, node)
         result = object.__new__(Tensor)
@@ -88,9 +87,9 @@ class Tensor(Mutable):
         root = self._node
         if root is None:
             raise diagnose.no_graph()
+        seeds = [(root, self._seed(gradient)._storage)]
         if not all_finite(self._storage):
             raise diagnose.non_finite_loss(ancestry([root]), self._storage)
-        seeds = [(root, self._seed(gradient)._storage)]
 
         found, passed = {}, []  # The gradients to keep, and the nodes to free once all has gone well.
         for node, g in backpropagate(seeds):
@@ -103,12 +102,14 @@ class Tensor(Mutable):
 
     def _seed(self, gradient: Any) -> Tensor:
         """The gradient that a backward pass starts from: ∂self/∂self = 1, unless the caller gives another."""
+        values = self._storage
+        if values.dtype not in FLOATS:
+            raise diagnose.complex_end("A backward pass must start from")
         if gradient is not None:
             seed = as_tensor(gradient, self.dtype)
             if seed.shape != self.shape:
                 raise ShapeError(f"The gradient has shape {seed.shape}, but the Tensor has {self.shape}.")
             return seed
-        values = self._storage
         if values.size != 1:
             raise ShapeError(
                 f"A backward pass starts from one number, but this Tensor has shape {self.shape}. "
@@ -151,12 +152,26 @@ class Tensor(Mutable):
         """Keep this intermediate result's gradient in `.grad`, as leaves do."""
         if self._node is None:
             raise diagnose.no_graph()
+        if self.dtype not in FLOATS:
+            raise diagnose.complex_end("A gradient can only be kept for")
         if not self._node.keeps_grad:
             self._node.keeps_grad, self._node.grad = True, None
 
     def detach(self) -> Tensor:
         """The same values with no graph."""
         return views.detached(self)
+
+
+def _has_a_slope(op: Op, values: list[Array], out: Array) -> bool:
+    """Booleans and integers change only in jumps, so they need no gradient. What would get a wrong one is refused."""
+    if out.dtype not in FLOATS and out.dtype not in COMPLEX:
+        if out.dtype.kind in "biu":
+            return False
+        raise diagnose.cannot_require_grad(out.dtype)
+    for value in () if op.complex else (*values, out):
+        if getattr(value, "dtype", None) in COMPLEX:
+            raise diagnose.only_for_real_values(op)
+    return True
 
 
 def wrap(array: Array, node: Node | None = None) -> Tensor:

@@ -115,7 +115,7 @@ class View(Tensor):
         if hasattr(self, "_leaf"):
             return super()._become(new)
         if self._alias is not Alias.WRITABLE:
-            raise GraphError(diagnose.ONE_ELEMENT if self._alias is Alias.SNAPSHOT else diagnose.BROADCAST)
+            raise GraphError(diagnose.ONE_ELEMENT if self._alias is Alias.SNAPSHOT else diagnose.READ_ONLY)
         if recording.get() and not self._has_graph and base._node is not None and base._node.parents:
             raise GraphError(diagnose.UNRECORDED_VIEW)
         if step.op is index.getitem and step.before is None:

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from minigrad.arrays import Array, Axis, Shape
+from minigrad.arrays import Array, Axis, Function, Shape
 from minigrad.errors import ShapeError, UnsupportedError
 from minigrad.ops.op import op
 from minigrad.ops.operand import as_array, plain
-from minigrad.ops.registry import implements
+from minigrad.ops.registry import implements, register
 from minigrad.ops.shape import along, as_shape, copy, in_dtype
 
 
-@op(saves=False)
+@op(saves=False, complex=True)
 def concatenate(*parts: Array, axis: int) -> Array:
     return np.concatenate(parts, axis)
 
@@ -25,7 +25,7 @@ concatenate.defvjp_joint(
 )
 
 
-@op
+@op(complex=True)
 def stack(*parts: Array, axis: int) -> Array:
     return np.stack(parts, axis)
 
@@ -65,6 +65,11 @@ def _vstack(tup: Sequence[Array], *, dtype: Any = None) -> Array:
     return _concatenate([_with_rank(part, 2) for part in tup], dtype=dtype)
 
 
+@implements(np.dstack)
+def _dstack(tup: Sequence[Array]) -> Array:
+    return _concatenate([np.atleast_3d(as_array(part)) for part in tup], 2)
+
+
 @implements(np.column_stack)
 def _column_stack(tup: Sequence[Array]) -> Array:
     return concatenate(*[p if p.ndim > 1 else p.reshape(p.size, 1) for p in map(as_array, tup)], axis=1)
@@ -95,7 +100,21 @@ def _split(ary: Array, indices_or_sections: Any, axis: int = 0) -> list[Array]:
     return parts
 
 
-@op
+def _split_along(axis: int, least_rank: int) -> Function:
+    def split(ary: Array, indices_or_sections: Any) -> list[Array]:
+        if ary.ndim < least_rank:
+            raise ShapeError(f"This split needs {least_rank} or more axes, but got shape {ary.shape}. Use np.split.")
+        return _split(ary, indices_or_sections, min(axis, ary.ndim - 1))
+
+    return split
+
+
+register(np.vsplit, _split_along(0, least_rank=2))
+register(np.hsplit, _split_along(1, least_rank=1))
+register(np.dsplit, _split_along(2, least_rank=3))
+
+
+@op(complex=True)
 def tile(x: Array, *, counts: Shape) -> Array:
     return np.tile(x, counts)
 
@@ -124,7 +143,7 @@ def _repeat(a: Array, repeats: Any, axis: int | None = None) -> Array:
     return repeat(a, times=int(repeats), axis=axis)
 
 
-@op
+@op(complex=True)
 def repeat(x: Array, *, times: int, axis: int) -> Array:
     return x.repeat(times, axis)
 
@@ -136,7 +155,7 @@ repeat.defvjp(
 )
 
 
-@op
+@op(complex=True)
 def pad(x: Array, *, widths: tuple[tuple[int, int], ...], value: float) -> Array:
     x = np.asarray(x)
     padded = np.full([n + sum(width) for n, width in zip(x.shape, widths)], value, x.dtype, "F" if x.flags.fnc else "C")
@@ -180,7 +199,7 @@ def _pair_per_axis(value: Any, ndim: int) -> tuple[Any, ...]:
     return tuple(map(tuple, np.broadcast_to(np.asarray(value), (ndim, 2)).tolist()))
 
 
-@op
+@op(complex=True)
 def roll(x: Array, *, shift: Any, axis: Axis) -> Array:
     return np.roll(x, shift, axis)
 

@@ -1,5 +1,6 @@
-"""dot, outer, tensordot and einsum. Each is composed from matmul, so it runs in BLAS and needs no rule."""
+"""Products of arrays, from dot to einsum. Each is composed from other ops, and so needs no rule."""
 
+import itertools
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any, TypeAlias
@@ -8,13 +9,13 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from minigrad.arrays import Array, Shape
-from minigrad.errors import ShapeError
+from minigrad.errors import ShapeError, UnsupportedError
 from minigrad.ops import reduce
 from minigrad.ops.index import diagonal
 from minigrad.ops.linalg import matmul
 from minigrad.ops.operand import as_array, plain
 from minigrad.ops.registry import implements
-from minigrad.ops.shape import copy
+from minigrad.ops.shape import copy, moveaxis
 
 # An array with a label for each axis.
 Labels: TypeAlias = list[Hashable]
@@ -33,6 +34,36 @@ def dot(a: Array, b: Array) -> Array:
 def _outer(a: Array, b: Array) -> Array:
     a, b = as_array(a), as_array(b)
     return matmul(a.reshape(a.size, 1), b.reshape(1, b.size))
+
+
+@implements(np.inner)
+def _inner(a: Array, b: Array) -> Array:
+    a, b = as_array(a), as_array(b)
+    return tensordot(a, b, (-1, -1)) if a.ndim and b.ndim else a * b
+
+
+@implements(np.kron)
+def _kron(a: Array, b: Array) -> Array:
+    """Each axis of `b` goes just after the same axis of `a`, and then the two merge."""
+    a, b = as_array(a), as_array(b)
+    pairs = list(itertools.zip_longest(a.shape[::-1], b.shape[::-1], fillvalue=1))[::-1]
+    blocks = a.reshape([n for m, _ in pairs for n in (m, 1)]) * b.reshape([n for _, m in pairs for n in (1, m)])
+    return blocks.reshape([m * n for m, n in pairs])
+
+
+@implements(np.cross)
+def _cross(a: Array, b: Array, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None) -> Array:
+    axisa, axisb, axisc = (axisa, axisb, axisc) if axis is None else (axis,) * 3
+    a, b = moveaxis(as_array(a), axisa, -1), moveaxis(as_array(b), axisb, -1)
+    if not a.shape[-1] == b.shape[-1] == 3:
+        raise UnsupportedError(
+            "np.cross on Tensors takes vectors of length 3. In a plane, write a[0] * b[1] - a[1] * b[0]."
+        )
+    parts = [
+        a[..., i : i + 1] * b[..., j : j + 1] - a[..., j : j + 1] * b[..., i : i + 1]
+        for i, j in ((1, 2), (2, 0), (0, 1))
+    ]
+    return moveaxis(np.concatenate(parts, -1), -1, axisc)
 
 
 @implements(np.tensordot)

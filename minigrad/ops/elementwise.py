@@ -1,5 +1,6 @@
 """Ops that work on each element alone."""
 
+import functools
 import math
 import operator
 from typing import Any
@@ -7,37 +8,48 @@ from typing import Any
 import numpy as np
 
 from minigrad.arrays import FLOATS, Array, Function
-from minigrad.errors import KinkError, UnsupportedError
+from minigrad.errors import KinkError, ShapeError, UnsupportedError
 from minigrad.ops.op import Op, op
 from minigrad.ops.operand import as_operand, plain
-from minigrad.ops.registry import implements
+from minigrad.ops.registry import implements, register
 from minigrad.ops.stand_in import holds
 
 
-def ufunc_op(ufunc: np.ufunc, *rules: Function | None, forward: Function | None = None) -> Op:
-    """Our op for a ufunc. An operator as `forward` is ten times quicker than the ufunc on scalars."""
-    declared = op(numpy=ufunc, broadcasts=ufunc.nin > 1)(ufunc)
-    declared.forward, declared.built_in = forward or ufunc, True
+def unregistered_ufunc_op(ufunc: np.ufunc, *rules: Function | None, complex: bool = False) -> Op:
+    declared = op(broadcasts=ufunc.nin > 1, complex=complex)(ufunc)
+    declared.forward, declared.built_in = ufunc, True
     declared.defvjp(*rules)
     return declared
 
 
-@op
+def ufunc_op(ufunc: np.ufunc, *rules: Function | None, forward: Function | None = None, complex: bool = False) -> Op:
+    """Our op for a ufunc. An operator as `forward` is ten times quicker than the ufunc on scalars."""
+    declared = unregistered_ufunc_op(ufunc, *rules, complex=complex)
+    declared.forward = forward or ufunc
+    register(ufunc, declared)
+    return declared
+
+
+# For a function with a complex derivative, the real rule is right for complex values too.
+analytic_op = functools.partial(ufunc_op, complex=True)
+
+
+@op(complex=True)
 def astype(x: Array, *, dtype: Any) -> Array:
     return x.astype(dtype)
 
 
-astype.defvjp(lambda g, out, x, *, dtype: g.astype(x.dtype))
+astype.defvjp(lambda g, out, x, *, dtype: g)  # The engine gives each gradient its input's dtype.
 
 
 def cast(x: Array, dtype: Any) -> Array:
     """`x` in the given dtype. Rules use it wherever NumPy would promote float32."""
-    if type(x) in (int, float, bool):
+    if type(x) in (int, float, bool, complex):
         return dtype.type(x)
     return x if x.dtype == dtype else x.astype(dtype)
 
 
-@op(broadcasts=True)
+@op(broadcasts=True, complex=True)
 def keep(x: Array, mask: Array) -> Array:
     """`x` where `mask` is true and 0 elsewhere, even where `x` is infinite or NaN."""
     if x.size < 400 or x.dtype not in FLOATS:
@@ -59,13 +71,13 @@ def sigmoid(x: Array) -> Array:
 sigmoid.defvjp(lambda g, out, x: g * out * (1 - out))
 
 
-@op
+@op(complex=True)
 def tanh_slope(g: Array, y: Array) -> Array:
     """The rule for y = tanh(x). As one op and not three, it saves 14% of a step that takes second derivatives."""
     return (1 - y * y) * g
 
 
-@op
+@op(complex=True)
 def tanh_bend(h: Array, g: Array, y: Array) -> Array:
     """The rule for `tanh_slope`'s y."""
     return h * g * y * -2
@@ -81,7 +93,7 @@ tanh_slope.defvjp(lambda h, out, g, y: tanh_slope(h, y), lambda h, out, g, y: ta
 tanh_bend.defvjp_joint(_tanh_bend_rule)
 
 
-@op
+@op(complex=True)
 def off_the_corner(x: Array, size: Array, *, name: str) -> Array:
     """`x` itself, for use in the rule of an op that has a corner where `size` is 0.
 
@@ -102,40 +114,42 @@ def _off_the_corner_rule(g: Array, out: Array, x: Array, size: Array, *, name: s
 off_the_corner.defvjp(_off_the_corner_rule, None)
 
 
-add = ufunc_op(np.add, lambda g, out, x, y: g, lambda g, out, x, y: g, forward=operator.add)
-subtract = ufunc_op(np.subtract, lambda g, out, x, y: g, lambda g, out, x, y: -g, forward=operator.sub)
-multiply = ufunc_op(np.multiply, lambda g, out, x, y: g * y, lambda g, out, x, y: g * x, forward=operator.mul)
+add = analytic_op(np.add, lambda g, out, x, y: g, lambda g, out, x, y: g, forward=operator.add)
+subtract = analytic_op(np.subtract, lambda g, out, x, y: g, lambda g, out, x, y: -g, forward=operator.sub)
+multiply = analytic_op(np.multiply, lambda g, out, x, y: g * y, lambda g, out, x, y: g * x, forward=operator.mul)
 # Dividing by y * y instead would underflow for a tiny y.
-divide = ufunc_op(np.divide, lambda g, out, x, y: g / y, lambda g, out, x, y: -(g * out / y), forward=operator.truediv)
+divide = analytic_op(
+    np.divide, lambda g, out, x, y: g / y, lambda g, out, x, y: -(g * out / y), forward=operator.truediv
+)
 remainder = ufunc_op(np.remainder, lambda g, out, x, y: g, lambda g, out, x, y: -g * (x // y))
-negative = ufunc_op(np.negative, lambda g, out, x: -g, forward=operator.neg)
-positive = ufunc_op(np.positive, lambda g, out, x: g)
-absolute = ufunc_op(np.absolute, lambda g, out, x: g * np.sign(off_the_corner(x, out, name="abs")))
-square = ufunc_op(np.square, lambda g, out, x: g * x * 2)
-sqrt = ufunc_op(np.sqrt, lambda g, out, x: g / (2 * out))
-reciprocal = ufunc_op(np.reciprocal, lambda g, out, x: -(g * out * out))
+negative = analytic_op(np.negative, lambda g, out, x: -g, forward=operator.neg)
+positive = analytic_op(np.positive, lambda g, out, x: g)
+square = analytic_op(np.square, lambda g, out, x: g * x * 2)
+sqrt = analytic_op(np.sqrt, lambda g, out, x: g / (2 * out))
+reciprocal = analytic_op(np.reciprocal, lambda g, out, x: -(g * out * out))
 
-exp = ufunc_op(np.exp, lambda g, out, x: g * out)
-expm1 = ufunc_op(np.expm1, lambda g, out, x: g * np.exp(x))
-log = ufunc_op(np.log, lambda g, out, x: g / x)
-log1p = ufunc_op(np.log1p, lambda g, out, x: g / (1 + x))
-log2 = ufunc_op(np.log2, lambda g, out, x: g / (x * math.log(2)))
-log10 = ufunc_op(np.log10, lambda g, out, x: g / (x * math.log(10)))
+exp = analytic_op(np.exp, lambda g, out, x: g * out)
+exp2 = analytic_op(np.exp2, lambda g, out, x: g * out * math.log(2))
+expm1 = analytic_op(np.expm1, lambda g, out, x: g * np.exp(x))
+log = analytic_op(np.log, lambda g, out, x: g / x)
+log1p = analytic_op(np.log1p, lambda g, out, x: g / (1 + x))
+log2 = analytic_op(np.log2, lambda g, out, x: g / (x * math.log(2)))
+log10 = analytic_op(np.log10, lambda g, out, x: g / (x * math.log(10)))
 
-sin = ufunc_op(np.sin, lambda g, out, x: g * np.cos(x))
-cos = ufunc_op(np.cos, lambda g, out, x: -(g * np.sin(x)))
-tan = ufunc_op(np.tan, lambda g, out, x: g * (1 + out * out))
+sin = analytic_op(np.sin, lambda g, out, x: g * np.cos(x))
+cos = analytic_op(np.cos, lambda g, out, x: -(g * np.sin(x)))
+tan = analytic_op(np.tan, lambda g, out, x: g * (1 + out * out))
 arcsin = ufunc_op(np.arcsin, lambda g, out, x: g / np.sqrt((1 - x) * (1 + x)))
 arccos = ufunc_op(np.arccos, lambda g, out, x: -(g / np.sqrt((1 - x) * (1 + x))))
 arctan = ufunc_op(np.arctan, lambda g, out, x: g / (1 + x * x))
-sinh = ufunc_op(np.sinh, lambda g, out, x: g * np.cosh(x))
-cosh = ufunc_op(np.cosh, lambda g, out, x: g * np.sinh(x))
-tanh = ufunc_op(np.tanh, lambda g, out, x: tanh_slope(g, out))
+sinh = analytic_op(np.sinh, lambda g, out, x: g * np.cosh(x))
+cosh = analytic_op(np.cosh, lambda g, out, x: g * np.sinh(x))
+tanh = analytic_op(np.tanh, lambda g, out, x: tanh_slope(g, out))
 arcsinh = ufunc_op(np.arcsinh, lambda g, out, x: g / np.cosh(out))
 arccosh = ufunc_op(np.arccosh, lambda g, out, x: g / np.sinh(out))
 arctanh = ufunc_op(np.arctanh, lambda g, out, x: g / ((1 - x) * (1 + x)))
-deg2rad = ufunc_op(np.deg2rad, lambda g, out, x: np.deg2rad(g))
-rad2deg = ufunc_op(np.rad2deg, lambda g, out, x: np.rad2deg(g))
+deg2rad, radians = (ufunc_op(f, lambda g, out, x: np.deg2rad(g)) for f in (np.deg2rad, np.radians))
+rad2deg, degrees = (ufunc_op(f, lambda g, out, x: np.rad2deg(g)) for f in (np.rad2deg, np.degrees))
 
 
 def _flat(g: Array, out: Array, *inputs: Array, **settings: Any) -> Array:
@@ -172,7 +186,7 @@ def _power_base_rule(g: Array, out: Array, x: Array, y: Array) -> Array:
     return g * y * x ** (y - 1 + ((plain(x) == 0) & (plain(y) == 0)))
 
 
-power = ufunc_op(
+power = analytic_op(
     np.power,
     _power_base_rule,
     lambda g, out, x, y: g * out * np.log(one_for_zero(cast(x, out.dtype))),
@@ -201,14 +215,15 @@ arctan2 = ufunc_op(np.arctan2)
 arctan2.defvjp_joint(_arctan2_rule)
 
 
-def _logaddexp_rule(g: Array, out: Array, x: Array, y: Array) -> tuple[Array, Array]:
+def _logaddexp_rule(g: Array, out: Array, x: Array, y: Array, log_of_base: float = 1.0) -> tuple[Array, Array]:
     defined = plain(out) != -np.inf  # Two impossible events share the gradient, rather than make it NaN.
-    gap = keep(cast(x, out.dtype), defined) - keep(cast(y, out.dtype), defined)
+    gap = (keep(cast(x, out.dtype), defined) - keep(cast(y, out.dtype), defined)) * log_of_base
     return g * sigmoid(gap), g * sigmoid(-gap)
 
 
-logaddexp = ufunc_op(np.logaddexp)
+logaddexp, logaddexp2 = ufunc_op(np.logaddexp), ufunc_op(np.logaddexp2)
 logaddexp.defvjp_joint(_logaddexp_rule)
+logaddexp2.defvjp_joint(lambda g, out, x, y: _logaddexp_rule(g, out, x, y, math.log(2)))
 
 
 def _if_greater(g: Array, x: Array, y: Array) -> Array:
@@ -221,6 +236,14 @@ maximum = ufunc_op(np.maximum)
 minimum = ufunc_op(np.minimum)
 maximum.defvjp(lambda g, out, x, y: _if_greater(g, x, y), lambda g, out, x, y: _if_greater(g, y, x))
 minimum.defvjp(lambda g, out, x, y: _if_greater(g, y, x), lambda g, out, x, y: _if_greater(g, x, y))
+
+
+def _if_chosen(g: Array, out: Array, x: Array, y: Array) -> Array:
+    """All of `g` where the result is x, and half where it is both."""
+    return keep(g, plain(x) == plain(out)) / ((plain(x) == plain(y)) + np.int8(1))
+
+
+fmax, fmin = (ufunc_op(f, _if_chosen, lambda g, out, x, y: _if_chosen(g, out, y, x)) for f in (np.fmax, np.fmin))
 
 
 @op(broadcasts=True)
@@ -245,7 +268,7 @@ def _clip(a: Array, a_min: Array = None, a_max: Array = None, *, min: Array = No
     return clip(a, min if a_min is None else a_min, max if a_max is None else a_max)
 
 
-@op(broadcasts=True, selects=True)
+@op(broadcasts=True, selects=True, complex=True)
 def where(condition: Array, x: Array, y: Array) -> Array:
     return np.where(condition, x, y)
 
@@ -263,6 +286,15 @@ def _where(condition: Array, *branches: Array) -> Array:
     if not branches:
         return np.nonzero(condition)
     return where(cast(condition, np.dtype(bool)), *branches)
+
+
+@implements(np.select)
+def _select(condlist: Any, choicelist: Any, default: Array = 0) -> Array:
+    if not len(condlist) or len(condlist) != len(choicelist):
+        raise ShapeError(f"np.select needs a choice for each condition, but got {len(choicelist)} for {len(condlist)}.")
+    for condition, choice in reversed(list(zip(condlist, choicelist))):
+        default = _where(condition, as_operand(choice), as_operand(default))
+    return default
 
 
 @implements(np.astype)

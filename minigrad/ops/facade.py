@@ -51,6 +51,7 @@ WRITE_ADVICE = {
 _ABOUT_SHAPES = {np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj}
 _ABOUT_SHAPES |= {np.zeros_like, np.ones_like, np.empty_like}
 _METHODS = {"sum", "mean", "prod", "max", "min", "var", "std", "any", "all", "argmax", "argmin", "argsort", "cumsum"}
+_METHODS |= {"cumprod", "conj", "conjugate"}
 _METHODS |= {"ravel", "squeeze", "swapaxes", "dot", "clip", "round", "take", "repeat", "trace", "diagonal"}
 
 

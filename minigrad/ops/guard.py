@@ -53,7 +53,7 @@ class Guarded:
 
 
 class GuardedForward(Guarded):
-    """An op's forward function, which must also turn arrays into one array."""
+    """An op's forward function, which must also turn arrays into an array, or a tuple of them."""
 
     def __init__(self, function: Function) -> None:
         functools.update_wrapper(self, function, updated=())
@@ -63,17 +63,22 @@ class GuardedForward(Guarded):
         name = getattr(self, "__name__", "An op")
         if any(getattr(value, "requires_grad", False) for value in settings.values()):
             raise TypeError(f"{name} takes its inputs by position. A keyword would skip its rule.")
-        out = super().__call__(*args, **settings)
+        out, given = super().__call__(*args, **settings), (*args, *settings.values())
+        if isinstance(out, tuple) and out:
+            return tuple([self._checked(part, name, given) for part in out])
+        return self._checked(out, name, given)
+
+    def _checked(self, out: Any, name: str, given: tuple[Any, ...]) -> Array:
         if isinstance(out, Operand):
             raise GraphError(
                 f"{name} uses a Tensor that is not one of its inputs, so no rule would carry a gradient to it. "
                 "Pass it as an input, or use t.numpy() if it is a constant."
             )
-        if type(out) in (float, int, bool):
+        if type(out) in (float, int, bool, complex):
             out = np.asarray(out)[()]
         if hasattr(out, "mask") or not isinstance(out, np.ndarray | np.generic | StandIn):
-            raise DTypeError(f"An op returns one array, but {name} returned {type(out).__name__}.")
-        for arg in (*args, *settings.values()):
+            raise DTypeError(f"An op returns an array or a tuple of them, but {name} returned {type(out).__name__}.")
+        for arg in given:
             if isinstance(arg, StandIn):  # Even if the result does not depend on it, the rule may.
                 out = arg.for_each_example(out)
         return out
@@ -88,7 +93,7 @@ def around_forward(function: Function) -> Function:
 
 
 def _protected(argument: Any) -> Any:
-    if type(argument) is dict:  # An optimizer's state.
+    if type(argument) in (dict, tuple):  # An optimizer's state, or an op's several outputs.
         return tree.mapped(read_only, argument)
     return read_only(as_operand(argument))
 

@@ -53,7 +53,7 @@ class Pieces:
         return whole if self.others is None else self.others + whole
 
 
-@op(views=True, saves=False)
+@op(views=True, saves=False, complex=True)
 def getitem(x: Array, *, index: Index) -> Array:
     part = x[index]
     if type(part) is np.ndarray and part.size * 8 < x.size and part.base is not None:
@@ -61,7 +61,7 @@ def getitem(x: Array, *, index: Index) -> Array:
     return part
 
 
-@op(selects=True, saves=False)
+@op(selects=True, saves=False, complex=True)
 def masked(x: Array, *, index: Index) -> Array:
     return x[index]
 
@@ -116,7 +116,7 @@ def _may_repeat(index: Index) -> bool:
     return not is_basic(index) and any(type(part) not in _BASIC and part.dtype != bool for part in index)
 
 
-@op(saves=False)
+@op(saves=False, complex=True)
 def scatter_add(*values: Array, indices: Sequence[Index], shape: Shape) -> Array:
     """Zeros, with each of `values` added at its index. An element that is named twice receives twice."""
     total = np.zeros(shape, values[0].dtype)
@@ -134,7 +134,7 @@ def scatter_add(*values: Array, indices: Sequence[Index], shape: Shape) -> Array
 scatter_add.defvjp_joint(lambda g, out, *values, indices, shape: [getitem(g, index=index) for index in indices])
 
 
-@op(broadcasts=True, selects=True, saves=False)
+@op(broadcasts=True, selects=True, saves=False, complex=True)
 def setitem(x: Array, value: Array, *, index: Index) -> Array:
     """A copy of `x` with `x[index] = value`."""
     changed = np.array(x)
@@ -178,10 +178,10 @@ def take_along_axis(arr: Array, indices: Array, axis: int | None = -1) -> Array:
             f"take_along_axis needs integer indices with {arr.ndim} axes, "
             f"but got {indices.dtype} of shape {indices.shape}."
         )
-    return getitem(as_array(arr), index=_along_axis(arr.shape, plain(indices), axis))
+    return getitem(as_array(arr), index=along_axis(arr.shape, plain(indices), axis))
 
 
-def _along_axis(shape: Shape, indices: Array, axis: int) -> Index:
+def along_axis(shape: Shape, indices: Array, axis: int) -> Index:
     axis, last = normalize_axis_index(axis, len(shape)), len(shape) - 1
     return tuple([indices if i == axis else np.arange(n)[:, *[None] * (last - i)] for i, n in enumerate(shape)])
 
@@ -191,7 +191,7 @@ def in_order(x: Array, *, axis: int, kind: str | None) -> Array:
     return np.sort(x, axis)
 
 
-in_order.defvjp(lambda g, out, x, *, axis, kind: Piece(_along_axis(x.shape, np.argsort(plain(x), axis, kind), axis), g))
+in_order.defvjp(lambda g, out, x, *, axis, kind: Piece(along_axis(x.shape, np.argsort(plain(x), axis, kind), axis), g))
 
 
 @implements(np.sort)
@@ -199,12 +199,12 @@ def sort(a: Array, axis: int | None = -1, kind: Any = None, *, stable: bool | No
     return in_order(np.ravel(a) if axis is None else a, axis=axis or 0, kind="stable" if stable else kind)
 
 
-@op(views=True)
+@op(views=True, complex=True)
 def last_diagonal(x: Array, *, offset: int) -> Array:
     return x.diagonal(offset, -2, -1)
 
 
-@op
+@op(complex=True)
 def on_diagonal(values: Array, *, offset: int, shape: Shape) -> Array:
     """Matrices of zeros with `values` on one diagonal."""
     out, count, columns = np.zeros(shape, values.dtype), values.shape[-1], shape[-1]

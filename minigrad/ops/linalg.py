@@ -1,14 +1,10 @@
-"""Matrix products and factorisations."""
-
-from typing import Any, NamedTuple
+"""Matrix products."""
 
 import numpy as np
 from numpy import ndarray
 
 from minigrad.arrays import Array
 from minigrad.ops.op import op
-from minigrad.ops.operand import as_array
-from minigrad.ops.registry import implements
 from minigrad.ops.sums import total
 
 
@@ -20,12 +16,12 @@ def product(a: Array, b: Array) -> Array:
     return a * b if a.size == 1 or b.size == 1 else a.dot(b)
 
 
-@op(numpy=np.matmul, broadcasts=True)
+@op(numpy=np.matmul, broadcasts=True, complex=True)
 def matmul(a: Array, b: Array) -> Array:
     return product(a, b)
 
 
-@op
+@op(complex=True)
 def swapped(x: Array) -> Array:
     return x.mT
 
@@ -66,7 +62,7 @@ def as_rows(x: Array) -> Array:
     return x.reshape(-1, x.shape[-1]) if x.size else x.reshape(int(np.prod(x.shape[:-1])), x.shape[-1])
 
 
-@op
+@op(complex=True)
 def linear(x: Array, weight: Array, bias: Array) -> Array:
     """x @ weight.T + bias. As one op, it gives a weight gradient that is laid out like the weight."""
     out = product(as_rows(x), weight.T)
@@ -80,72 +76,3 @@ linear.defvjp(
     lambda g, out, x, weight, bias: product(_transposed(as_rows(g)), as_rows(x)),
     lambda g, out, x, weight, bias: total(as_rows(g), 0),
 )
-
-
-@op(broadcasts=True)
-def solve(a: Array, b: Array) -> Array:
-    return np.linalg.solve(a, b)
-
-
-def _solve_rule(g: Array, out: Array, a: Array, b: Array) -> tuple[Array, Array]:
-    for_b = solve(a.mT, g)
-    return product(-for_b, out.mT), for_b
-
-
-solve.defvjp_joint(_solve_rule)
-
-
-@implements(np.linalg.solve)
-def _solve(a: Array, b: Array) -> Array:
-    b = as_array(b)
-    return solve(a, b[:, None])[..., 0] if b.ndim == 1 else solve(a, b)
-
-
-@op(numpy=np.linalg.inv)
-def inv(a: Array) -> Array:
-    return np.linalg.inv(a)
-
-
-inv.defvjp(lambda g, out, a: -(out.mT @ g @ out.mT))
-
-
-@op
-def slogdet(a: Array) -> Array:
-    """The sign and the logarithm, stacked, since an op has one output."""
-    return np.array(np.linalg.slogdet(np.asarray(a)))
-
-
-slogdet.defvjp(lambda g, out, a: g[1, ..., None, None] * inv(a).mT)
-
-
-class SlogdetResult(NamedTuple):
-    sign: Any
-    logabsdet: Any
-
-
-@implements(np.linalg.slogdet)
-def _slogdet(a: Array) -> SlogdetResult:
-    both = slogdet(a)
-    return SlogdetResult(both.detach()[0], both[1])
-
-
-@op
-def cholesky(a: Array) -> Array:
-    return np.linalg.cholesky(a)
-
-
-def _cholesky_rule(g: Array, out: Array, a: Array) -> Array:
-    """NumPy reads only the lower triangle of `a`, so that is where the gradient goes."""
-    size = a.shape[-1]
-    lower_half = np.tri(size, dtype=out.dtype) - np.eye(size, dtype=out.dtype) / 2
-    inverse = inv(out)
-    spread = inverse.mT @ ((out.mT @ g) * lower_half) @ inverse
-    return (spread + spread.mT) * lower_half
-
-
-cholesky.defvjp(_cholesky_rule)
-
-
-@implements(np.linalg.cholesky)
-def _cholesky(a: Array, *, upper: bool = False) -> Array:
-    return cholesky(a.mT).mT if upper else cholesky(a)

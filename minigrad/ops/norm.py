@@ -5,13 +5,14 @@ from typing import Any
 import numpy as np
 
 from minigrad.arrays import Array, Axis, Shape
-from minigrad.errors import UnsupportedError
+from minigrad.errors import SettingError
+from minigrad.ops.decompositions import singular_values
 from minigrad.ops.elementwise import direction, off_the_corner, one_for_zero
 from minigrad.ops.op import op
 from minigrad.ops.operand import plain
-from minigrad.ops.reduce import axes_of, centred, freedom, max, min, restored, sum
+from minigrad.ops.reduce import across, axes_of, centred, freedom, max, min, restored, sum
 from minigrad.ops.registry import implements
-from minigrad.ops.shape import in_dtype
+from minigrad.ops.shape import in_dtype, moveaxis
 from minigrad.ops.stand_in import holds
 from minigrad.ops.sums import total
 
@@ -76,8 +77,12 @@ def _std(
 
 @implements(np.linalg.norm)
 def _norm(x: Array, ord: Any = None, axis: Axis = None, keepdims: bool = False) -> Array:
+    if ord in (2, -2, "nuc") and len(axes := axes_of(x, axis)) == 2:
+        sizes = singular_values(moveaxis(x, axes, (-2, -1)))
+        size = sum(sizes, axis=-1) if ord == "nuc" else _extreme(sizes, ord, (-1,), False)
+        return across(size, x, axes) if keepdims else size
     if x.dtype.kind != "f":
-        x = abs(x).astype(float)
+        x = abs(x) if x.dtype.kind == "c" else x.astype(float)
     if not x.size:
         np.linalg.norm(np.empty(x.shape), ord, axis)  # Which empty norms are errors depends on NumPy's version.
     if ord is None and axis is None:
@@ -89,9 +94,7 @@ def _norm(x: Array, ord: Any = None, axis: Axis = None, keepdims: bool = False) 
         sums = sum(abs(x), axis=axes[0] if abs(ord) == 1 else axes[1], keepdims=True)
         return _extreme(sums, ord, axes, keepdims)
     if len(axes) != 1 or isinstance(ord, str):
-        raise UnsupportedError(
-            f"np.linalg.norm has no rule for ord={ord!r} over {len(axes)} axes. Write one with @mg.op."
-        )
+        raise SettingError(f"There is no norm with ord={ord!r} over {len(axes)} axes.")
     if abs(ord) == np.inf:
         return _extreme(abs(x), ord, axes, keepdims)
     if ord in (0, 1):

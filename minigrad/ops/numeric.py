@@ -1,9 +1,11 @@
 """Differences, interpolation and polynomials."""
 
+import math
+
 import numpy as np
 
 from minigrad.arrays import Array
-from minigrad.errors import DataError, ShapeError
+from minigrad.errors import DataError, ShapeError, UnsupportedError
 from minigrad.ops.elementwise import cast, keep, one_for_zero
 from minigrad.ops.index import take
 from minigrad.ops.op import op
@@ -13,7 +15,7 @@ from minigrad.ops.shape import along
 from minigrad.ops.stand_in import all_finite, holds
 
 
-@op
+@op(complex=True)
 def differences(x: Array, *, axis: int) -> Array:
     later, earlier = x[along(axis, x.ndim, slice(1, None))], x[along(axis, x.ndim, slice(-1))]
     return later != earlier if x.dtype == bool else later - earlier
@@ -49,7 +51,10 @@ def _diff(a: Array, n: int = 1, axis: int = -1, prepend: Array = None, append: A
 def _interp(
     x: Array, xp: Array, fp: Array, left: Array = None, right: Array = None, period: float | None = None
 ) -> Array:
-    x, xp, fp = (cast(as_array(a), np.dtype(float)) for a in (x, xp, fp))
+    x, xp, fp = map(as_array, (x, xp, fp))
+    if "c" in (x.dtype.kind, xp.dtype.kind, fp.dtype.kind):
+        raise UnsupportedError("np.interp takes real Tensors. Interpolate the real and imaginary parts apart.")
+    x, xp, fp = (cast(a, np.dtype(float)) for a in (x, xp, fp))
     if xp.ndim != 1 or xp.shape != fp.shape or not xp.size:
         raise ShapeError(f"np.interp needs xp and fp of one length, but got shapes {xp.shape} and {fp.shape}.")
     if period is not None:
@@ -83,3 +88,15 @@ def _polyval(p: Array, x: Array) -> Array:
     for coefficient in coefficients[len(coefficients) > 1 :]:
         total = total * x + coefficient
     return total
+
+
+@implements(np.sinc)
+def _sinc(x: Array) -> Array:
+    """Near 0 the quotient's derivatives lose their digits, so there it is the series."""
+    y = x * np.pi
+    is_small = abs(plain(y)) < 0.5
+    small, large = keep(y, is_small), np.where(is_small, 1, y)
+    series = 0.0
+    for n in range(17, 0, -2):
+        series = 1 / math.factorial(n) - series * small * small
+    return np.where(is_small, series, np.sin(large) / large)

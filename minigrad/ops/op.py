@@ -27,12 +27,14 @@ class Op:
         views: bool = False,
         selects: bool = False,
         saves: bool = True,
+        complex: bool = False,
     ) -> None:
         functools.update_wrapper(self, forward)
         self.name: str = forward.__name__
         self.built_in = guard.is_ours(forward)  # Our own code needs no guard against writing into its inputs.
         self.forward = guard.around_forward(forward)
         self.broadcasts, self.views, self.selects, self.saves = broadcasts, views, selects, saves
+        self.complex = complex
         self.rules: tuple[Function | None, ...] = ()
         self.joint_rule: Function | None = None
 
@@ -76,12 +78,15 @@ def op(forward: Function, /) -> Op: ...
 @overload
 def op(*, numpy: Function | None = None, **traits: bool) -> Callable[[Function], Op]: ...
 def op(forward: Function | None = None, /, *, numpy: Function | None = None, **traits: bool) -> Any:
-    """Declare an op: arrays are positional, settings are keyword-only, and there is one output.
+    """Declare an op: arrays are positional, and settings are keyword-only.
+
+    If it returns a tuple of arrays, its rules get tuples for `g` and `out`.
 
     numpy: the NumPy function or ufunc that should call this op when it is handed a Tensor.
     broadcasts: the inputs broadcast, so the engine sums each gradient back to its input's shape.
     views: the result rearranges the first input, and assigning into it should change that input.
     selects: the op leaves values out, as np.where does, and so is the first suspect when a gradient is NaN.
+    complex: the rule is right for complex values, as `g * f′(z)` is. Other ops refuse them.
     surrogate: the rule is not the slope, on purpose, so the checker looks only at what is around it.
     saves: False says that the rules read only shapes and dtypes, so the graph need not keep the values.
     """

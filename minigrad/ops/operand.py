@@ -66,4 +66,4 @@ def as_array(value: Any) -> Array:
 
 def as_operand(value: Any) -> Array:
     """As `as_array`, but Python numbers stay, so that they do not promote float32."""
-    return value if value is None or isinstance(value, (float, int, np.generic, Unsaved)) else as_array(value)
+    return value if value is None or isinstance(value, (float, int, complex, np.generic, Unsaved)) else as_array(value)

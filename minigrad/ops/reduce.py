@@ -7,6 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from minigrad.arrays import FLOATS, Array, Axis, Function, Shape
+from minigrad.errors import DTypeError
 from minigrad.ops.elementwise import cast, keep
 from minigrad.ops.index import diagonal
 from minigrad.ops.op import op
@@ -46,7 +47,7 @@ def restored(reduced: Array, x: Array, axis: Axis, keepdims: bool) -> Array:
     return across(reduced, x, axes_of(x, axis))
 
 
-@op(saves=False)
+@op(saves=False, complex=True)
 def sum(x: Array, *, axis: Axis = None, keepdims: bool = False) -> Array:
     return total(x, axis, keepdims)
 
@@ -63,7 +64,7 @@ def sum_to_shape(g: Array, shape: Shape) -> Array:
     return total(g, (*range(extra), *stretched)).reshape(shape)
 
 
-@op(saves=False)
+@op(saves=False, complex=True)
 def mean(x: Array, *, axis: Axis = None, keepdims: bool = False) -> Array:
     if x.dtype not in FLOATS:
         return np.mean(x, axis, keepdims=keepdims)
@@ -98,12 +99,12 @@ max.defvjp(_extreme_rule)
 min.defvjp(_extreme_rule)
 
 
-@op
+@op(complex=True)
 def prod(x: Array, *, axis: Axis = None, keepdims: bool = False) -> Array:
     return _multiply(x, axis, keepdims=keepdims)
 
 
-def _product_of_others(x: Array) -> Array:
+def product_of_others(x: Array) -> Array:
     """Along the first axis. Pairing halves needs no division, so zeros and underflow come out right."""
     half, odd = divmod(len(x), 2)
     if half == 0:
@@ -111,18 +112,18 @@ def _product_of_others(x: Array) -> Array:
     first, second = x[:half], x[half : 2 * half]
     if len(x) == 2:
         return x[::-1]
-    others = _product_of_others(np.concatenate([first * second, x[-1:]]) if odd else first * second)
+    others = product_of_others(np.concatenate([first * second, x[-1:]]) if odd else first * second)
     pairs = others[:half]
     return np.concatenate([pairs * second, pairs * first, others[half:]])
 
 
 def _prod_rule(g: Array, out: Array, x: Array, *, axis: Axis = None, keepdims: bool = False) -> Array:
     if axis is None:
-        return g * _product_of_others(x.reshape(-1)).reshape(x.shape)
+        return g * product_of_others(x.reshape(-1)).reshape(x.shape)
     axes = axes_of(x, axis)
     front = tuple(range(len(axes)))
     moved = moveaxis(x, axes, front)
-    others = _product_of_others(moved.reshape((count(x, axis), *moved.shape[len(axes) :])))
+    others = product_of_others(moved.reshape((count(x, axis), *moved.shape[len(axes) :])))
     return restored(g, x, axis, keepdims) * moveaxis(others.reshape(moved.shape), front, axes)
 
 
@@ -151,7 +152,7 @@ var.defvjp(
 )
 
 
-@op
+@op(complex=True)
 def cumsum(x: Array, *, axis: int) -> Array:
     return x.cumsum(axis)
 
@@ -162,6 +163,24 @@ def _cumsum_rule(g: Array, out: Array, x: Array, *, axis: int) -> Array:
 
 
 cumsum.defvjp(_cumsum_rule)
+
+
+@op(complex=True)
+def cumprod(x: Array, *, axis: int) -> Array:
+    return np.cumprod(x, axis)
+
+
+def _cumprod_rule(g: Array, out: Array, x: Array, *, axis: int) -> Array:
+    """The product before each element, times s[i] = g[i] + x[i + 1] * s[i + 1]. With no division, zeros are right."""
+    sums, factors, out = (moveaxis(each, axis, 0) for each in (g, x, out))
+    factors, reach = factors[1:], 1
+    while reach < len(sums):  # Each round doubles how many terms each sum has.
+        sums = np.concatenate([sums[:-reach] + factors * sums[reach:], sums[-reach:]])
+        factors, reach = factors[:-reach] * factors[reach:], 2 * reach
+    return moveaxis(np.concatenate([sums[:1], sums[1:] * out[:-1]]), 0, axis)
+
+
+cumprod.defvjp(_cumprod_rule)
 
 
 @op
@@ -177,6 +196,8 @@ log_sum_exp.defvjp(lambda g, out, x, *, axis, keepdims: restored(g, x, axis, kee
 def logsumexp(x: Array, axis: Axis = None, keepdims: bool = False) -> Array:
     """log(sum(exp(x))) without overflow."""
     x = as_array(x)
+    if x.dtype.kind == "c":
+        raise DTypeError("logsumexp takes real values, and these are complex. Write np.log(np.sum(np.exp(z))).")
     return log_sum_exp(x if x.dtype in HIGHEST else x.astype(float), axis=axis, keepdims=keepdims)
 
 
@@ -212,11 +233,20 @@ def _var(
     return var(in_dtype(a, dtype), axis=axis, keepdims=keepdims, ddof=ddof or correction)
 
 
-@implements(np.cumsum)
-def _cumsum(a: Array, axis: int | None = None, dtype: Any = None) -> Array:
+def _running(total: Function, a: Array, axis: int | None = None, dtype: Any = None) -> Array:
     if axis is None or a.ndim == 0:
         a, axis = np.ravel(a), 0
-    return in_dtype(cumsum(in_dtype(a, dtype), axis=axis), dtype)
+    return in_dtype(total(in_dtype(a, dtype), axis=axis), dtype)
+
+
+@implements(np.cumsum)
+def _cumsum(a: Array, axis: int | None = None, dtype: Any = None) -> Array:
+    return _running(cumsum, a, axis, dtype)
+
+
+@implements(np.cumprod)
+def _cumprod(a: Array, axis: int | None = None, dtype: Any = None) -> Array:
+    return _running(cumprod, a, axis, dtype)
 
 
 @implements(np.trace)

@@ -1,5 +1,7 @@
 """What to call instead when NumPy is handed a Tensor."""
 
+import importlib
+import sys
 from collections.abc import Callable
 
 from minigrad.arrays import F, Function
@@ -8,6 +10,13 @@ NUMPY_FUNCTIONS: dict[Function, Function] = {}
 
 # Every entry in the order of its making. Its length tells whether the table has changed.
 HISTORY: list[Function] = []
+
+
+def for_ufunc(ufunc: Function) -> Function | None:
+    """A ufunc can only be one of SciPy's if the user has imported those, so only then are their rules loaded."""
+    if ufunc in NUMPY_FUNCTIONS or "scipy.special" not in sys.modules:
+        return NUMPY_FUNCTIONS.get(ufunc)
+    return importlib.import_module("minigrad.ops.special").OPS.get(ufunc)  # type: ignore[no-any-return]
 
 
 def register(numpy_function: Function, ours: Function) -> None:

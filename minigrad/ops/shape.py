@@ -16,12 +16,12 @@ from minigrad.ops.registry import NUMPY_FUNCTIONS, implements
 from minigrad.ops.stand_in import StandIn
 
 
-@op(views=True, saves=False)
+@op(views=True, saves=False, complex=True)
 def reshape(x: Array, *, shape: Shape) -> Array:
     return x.reshape(shape)
 
 
-@op(views=True, saves=False)
+@op(views=True, saves=False, complex=True)
 def ravel(x: Array) -> Array:
     """Unlike `reshape(-1)`, it gives a view only if `x` is contiguous."""
     return x.ravel() if type(x) is np.ndarray else x.reshape(-1)
@@ -31,7 +31,7 @@ reshape.defvjp(lambda g, out, x, *, shape: g.reshape(x.shape))
 ravel.defvjp(lambda g, out, x: g.reshape(x.shape))
 
 
-@op(views=True, saves=False)
+@op(views=True, saves=False, complex=True)
 def transpose(x: Array, *, axes: Shape | None) -> Array:
     return x.transpose(axes)
 
@@ -39,7 +39,7 @@ def transpose(x: Array, *, axes: Shape | None) -> Array:
 transpose.defvjp(lambda g, out, x, *, axes: g.transpose(axes and sorted(range(x.ndim), key=lambda i: axes[i] % x.ndim)))
 
 
-@op(broadcasts=True, views=True)
+@op(broadcasts=True, views=True, complex=True)
 def broadcast_to(x: Array, *, shape: Shape) -> Array:
     # Every sum's rule comes here. A small copy is quicker to make than NumPy's view: by a tenth of the line's step.
     if type(x) not in REAL_ARRAYS or x.ndim > len(shape) or math.prod(shape) > 4096:
@@ -52,7 +52,7 @@ def broadcast_to(x: Array, *, shape: Shape) -> Array:
 broadcast_to.defvjp(lambda g, out, x, *, shape: g)
 
 
-@op(views=True)
+@op(views=True, complex=True)
 def flip(x: Array, *, axis: Axis) -> Array:
     axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim)
     return x[tuple([slice(None, None, -1 if i in axes else None) for i in range(x.ndim)])]
@@ -61,7 +61,7 @@ def flip(x: Array, *, axis: Axis) -> Array:
 flip.defvjp(lambda g, out, x, *, axis: flip(g, axis=axis))
 
 
-@op(saves=False)
+@op(saves=False, complex=True)
 def copy(x: Array, *, order: Any = "C") -> Array:
     """The same values as a separate Tensor. They can share memory, as that is never written to."""
     if type(x) is np.ndarray:
@@ -119,7 +119,7 @@ def _at_least(function: Function) -> Function:
     return each
 
 
-NUMPY_FUNCTIONS.update({np.atleast_1d: _at_least(np.atleast_1d), np.atleast_2d: _at_least(np.atleast_2d)})
+NUMPY_FUNCTIONS.update({function: _at_least(function) for function in (np.atleast_1d, np.atleast_2d, np.atleast_3d)})
 
 
 @implements(np.transpose)
@@ -156,6 +156,24 @@ def _broadcast_to(array: Array, shape: Any) -> Array:
 @implements(np.flip)
 def _flip(m: Array, axis: Axis = None) -> Array:
     return flip(m, axis=axis)
+
+
+@implements(np.flipud)
+def _flipud(m: Array) -> Array:
+    return flip(m, axis=0)
+
+
+@implements(np.fliplr)
+def _fliplr(m: Array) -> Array:
+    return flip(m, axis=1)
+
+
+@implements(np.rot90)
+def _rot90(m: Array, k: int = 1, axes: Any = (0, 1)) -> Array:
+    first, second = normalize_axis_tuple(axes, m.ndim)
+    for _ in range(k % 4):
+        m = swapaxes(flip(m, axis=second), first, second)
+    return m[...]
 
 
 @implements(np.copy)

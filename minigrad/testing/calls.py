@@ -6,9 +6,12 @@ from typing import Any
 import numpy as np
 
 from minigrad import tree
-from minigrad.arrays import Array, Function, read_only, to_array
+from minigrad.arrays import COMPLEX, Array, Function, read_only, to_array
 from minigrad.autograd import Tensor, as_tensor
+from minigrad.autograd.graph import Node
 from minigrad.ops import plain, surrogate
+from minigrad.ops.op import Op
+from minigrad.ops.outputs import Bundling
 from minigrad.randomness import drawing_from
 
 
@@ -53,8 +56,29 @@ def repeatable(call: Function, seed: int) -> Callable[..., Tensor]:
 
 
 def joined(out: Any) -> Tensor:
+    """All the results as one real Tensor."""
     parts: Array = list(map(as_tensor, tree.leaves(out)))
+    parts = [np.stack([part.real, part.imag]) if part.dtype.kind == "c" else part for part in parts]
     return as_tensor(parts[0] if len(parts) == 1 else np.concatenate(parts, axis=None))
+
+
+def declared_op(node: Node) -> Op:
+    return node.op.several if isinstance(node.op, Bundling) else node.op
+
+
+def as_real_call(node: Node) -> tuple[Function, list[Array], list[int]]:
+    """A node's op as a real function with one result, its arguments, and the places of those that have gradients.
+
+    A complex input becomes its two parts, stacked.
+    """
+    is_complex = [getattr(x, "dtype", None) in COMPLEX for x in node.inputs]
+
+    def call(*args: Array) -> Tensor:
+        inputs = [x[0] + 1j * x[1] if is_split else x for x, is_split in zip(args, is_complex)]
+        return joined(declared_op(node)(*inputs, **node.settings))
+
+    args = [np.stack([x.real, x.imag]) if is_split else x for x, is_split in zip(node.inputs, is_complex)]
+    return call, args, [position for position, parent in enumerate(node.parents) if parent]
 
 
 def with_true_slopes(function: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -12,7 +12,8 @@ import numpy as np
 from minigrad.arrays import Array
 from minigrad.autograd.graph import Node
 from minigrad.autograd.tensor import Tensor
-from minigrad.testing.calls import waves
+from minigrad.ops.outputs import Outputs
+from minigrad.testing.calls import as_real_call, waves
 from minigrad.testing.point import Point
 
 # Each input is probed along at most this many directions. A larger one's elements share them.
@@ -148,14 +149,14 @@ def _gradients_around(point: Point, distance: float, pairs: int = 3) -> Array:
 
 
 def _op_has_kink(node: Node) -> bool:
-    moving = [i for i, parent in enumerate(node.parents) if parent is not None]
+    call, args, moving = as_real_call(node)
 
     def op_alone(*tensors: Tensor) -> Tensor:
-        arguments = dict(enumerate(node.inputs)) | dict(zip(moving, tensors))
-        return node.op(*arguments.values(), **node.settings)  # type: ignore[no-any-return]
+        return call(*(dict(enumerate(args)) | dict(zip(moving, tensors))).values())  # type: ignore[no-any-return]
 
-    upstream = np.random.default_rng(0).uniform(1, 2, node.out.shape)
-    around = _gradients_around(Point(op_alone, [node.inputs[i] for i in moving], upstream, 0), 1e-9, pairs=1)
+    is_plain = type(node.out) is not Outputs and node.out.dtype.kind == "f"
+    upstream = np.random.default_rng(0).uniform(1, 2, (node.out if is_plain else call(*args)).shape)
+    around = _gradients_around(Point(op_alone, [args[i] for i in moving], upstream, 0), 1e-9, pairs=1)
     return not np.max(np.ptp(around, axis=0), initial=0) <= 1e-3 * np.max(abs(around), initial=1e-2)
 
 

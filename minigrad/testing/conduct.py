@@ -1,6 +1,5 @@
 """The faults that slopes in float64 do not show."""
 
-import functools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -11,16 +10,19 @@ from minigrad import tree
 from minigrad.arrays import Array
 from minigrad.autograd import Tensor
 from minigrad.autograd.graph import Node
-from minigrad.errors import CompileError, NonFiniteError
+from minigrad.errors import CompileError, KinkError, NonFiniteError
 from minigrad.nn.module import Module
+from minigrad.ops import plain
+from minigrad.ops.outputs import Outputs, parts_of
 from minigrad.randomness import drawing_from, generator
-from minigrad.testing.calls import is_float, joined, waves
+from minigrad.testing.calls import as_real_call, declared_op, is_float, joined, waves
 from minigrad.testing.point import Point
 from minigrad.testing.subject import Case
 from minigrad.transforms import grad, vmap
 
 # Far from float32's limits, so that a sound formula has no excuse.
 _ORDINARY = 1e15
+_SINGLE, _DOUBLE = (np.float32, np.complex64), {np.dtype(np.float64), np.dtype(np.complex128)}
 
 
 class Fault(NamedTuple):
@@ -51,15 +53,13 @@ def impurity(point: Point) -> Fault | None:
 
 def vmap_fault(point: Point) -> Fault | None:
     """Each of the user's ops, with its rules, must give under vmap what a loop over the examples gives."""
-    for node in {node.op: node for node in point.nodes() if not node.op.built_in}.values():
-        moving = tuple(position for position, parent in enumerate(node.parents) if parent)
-        examples = [
-            [f(x) if i in moving else x for i, x in enumerate(node.inputs)] for f in (np.array, np.flip, _nearby)
-        ]
+    for node in {declared_op(node): node for node in point.nodes() if not node.op.built_in}.values():
+        call, inputs, moving = as_real_call(node)
+        examples = [[f(x) if i in moving else x for i, x in enumerate(inputs)] for f in (np.array, np.flip, _nearby)]
 
-        def both(*args: Any, node: Node = node, moving: tuple[int, ...] = moving) -> Any:
-            call = functools.partial(node.op, **node.settings)
-            return call(*args), *grad(lambda *args: np.sum(call(*args) * waves(node.out.shape)), moving)(*args)
+        def both(*args: Any, call: Any = call, moving: list[int] = moving) -> Any:
+            out = call(*args)
+            return plain(out), *grad(lambda *args: np.sum(call(*args) * waves(out.shape)), moving)(*args)
 
         stream = generator().bit_generator.state
         try:
@@ -107,17 +107,19 @@ def promotion(point: Point) -> Fault | None:
 def _promotions(node: Node) -> Iterator[str]:
     """The engine casts gradients back, so this calls the rules itself."""
     op, arrays = node.op, [x for x in node.inputs if hasattr(x, "dtype")]
-    if node.out.dtype != np.float32:
-        if not op.built_in and all(x.dtype in (np.float32, np.bool_) for x in arrays):
+    if node.out.dtype not in _SINGLE:
+        if not op.built_in and all(x.dtype in (*_SINGLE, np.bool_) for x in arrays):
             yield f"{op.name} returns {node.out.dtype} for float32 inputs"
         return
-    arguments = (np.ones(node.out.shape, node.out.dtype), node.out, *node.inputs)
-    if op.joint_rule:
-        shares = op.joint_rule(*arguments, **node.settings)
-    else:
-        shares = [parent and rule and rule(*arguments, **node.settings) for parent, rule in zip(node.parents, op.rules)]
+    ones = [np.ones(part.shape, part.dtype) for part in parts_of(node.out)]
+    arguments = (Outputs(dict(enumerate(ones))) if type(node.out) is Outputs else ones[0], node.out, *node.inputs)
+    try:
+        each = (parent and rule and rule(*arguments, **node.settings) for parent, rule in zip(node.parents, op.rules))
+        shares = op.joint_rule(*arguments, **node.settings) if op.joint_rule else list(each)
+    except KinkError:  # From an output that the function does not use, such as ambiguous eigenvectors.
+        return
     for position, (share, parent) in enumerate(zip(shares, node.parents)):
-        if parent and getattr(getattr(share, "values", share), "dtype", "") == np.dtype(np.float64):
+        if parent and getattr(getattr(share, "values", share), "dtype", None) in _DOUBLE:
             yield f"the rule for input {position} of {op.name} returns float64 for float32 inputs"
 
 

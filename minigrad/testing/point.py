@@ -18,6 +18,7 @@ from minigrad.autograd.tensor import Tensor, wrap
 from minigrad.errors import NonFiniteError
 from minigrad.ops import plain
 from minigrad.ops.operand import Unsaved
+from minigrad.ops.outputs import Outputs
 
 TensorFunction: TypeAlias = Callable[..., Tensor]
 
@@ -111,7 +112,8 @@ class Point:
         """Every intermediate result is rounded too, and its gradient says how much of that reaches the output."""
         nodes = self.nodes()
         passed = backpropagate([(nodes[-1], self.upstream)], set(nodes)) if nodes else ()
-        return sum(float(np.nansum(abs(g * node.out))) for node, g in passed if type(node.out) is not Unsaved)
+        arrays = [(g, node.out) for node, g in passed if type(node.out) not in (Unsaved, Outputs)]
+        return sum(float(np.nansum(abs(g * out))) for g, out in arrays)
 
     def rise(self, position: int, move: Array) -> float:
         """How much `sum(upstream * function)` changes when one input moves. NaN outside the domain."""

@@ -12,7 +12,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from minigrad import tree
 from minigrad.arrays import Array, F, Function, Shape
-from minigrad.ops import assemble, elementwise, facade, guard, index, linalg, queries, shape, windows
+from minigrad.ops import assemble, elementwise, facade, guard, index, linalg, matrices, queries, shape, windows
 from minigrad.ops.registry import NUMPY_FUNCTIONS
 from minigrad.ops.sums import total
 from minigrad.transforms.batched import Batched, Levels, aligned, filled, levels_of, sizes
@@ -61,7 +61,9 @@ def _elementwise(function: Function, *args: Any, **options: Any) -> Any:
     levels, ndim = levels_of(*given), max(map(_ndim, given))
     opened = [aligned(arg, levels, ndim) if type(arg) is Batched else arg for arg in given]
     result = guard.call(function, opened[: len(args)], options and dict(zip(options, opened[len(args) :])))
-    return tuple([Batched(part, levels) for part in result]) if type(result) is tuple else Batched(result, levels)
+    if isinstance(result, tuple):
+        return tree.rebuilt(result, [Batched(part, levels) for part in result])
+    return Batched(result, levels)
 
 
 def _ndim(value: Any) -> int:
@@ -101,18 +103,16 @@ def _matmul(function: Function, a: Array, b: Array) -> Any:
     return a * b if a.shape[-1] == 1 else _elementwise(np.matmul, a, b)
 
 
-@rule(np.linalg.inv, np.linalg.cholesky, np.linalg.solve)
-def _on_matrices(function: Function, *matrices: Array, **options: Any) -> Any:
-    if function is np.linalg.solve and _ndim(matrices[1]) == 1:
-        return _as_on_tensors(function, *matrices)
-    if min(map(_ndim, matrices)) < 2:
+@rule(np.linalg.inv, np.linalg.cholesky, np.linalg.solve, np.linalg.det, np.linalg.slogdet, matrices.cofactors.forward)
+@rule(np.linalg.eigh, np.linalg.svd, np.linalg.svdvals, np.linalg.qr, np.linalg.pinv)
+def on_matrices(function: Function, *args: Any, **options: Any) -> Any:
+    """For a function that takes stacks of matrices, and then any settings."""
+    stacks = [arg for arg in args if _ndim(arg) or type(arg) is Batched]
+    if function is np.linalg.solve and _ndim(args[1]) == 1:
+        return _as_on_tensors(function, *args)
+    if min(map(_ndim, stacks)) < 2:
         raise ValueError
-    return _elementwise(function, *matrices, **options)
-
-
-@rule(linalg.slogdet.forward)
-def _slogdet(function: Function, a: Batched) -> Any:
-    return Batched(shape.moveaxis(linalg.slogdet(a.values), 0, len(a.levels)), a.levels)
+    return _elementwise(function, *args, **options)
 
 
 @rule(np.searchsorted)
@@ -145,7 +145,7 @@ def _ufunc_reduce(function: Function, a: Batched, axis: Any = 0, **options: Any)
     return _reduce(function, a, axis, **options)
 
 
-@rule(np.cumsum, np.argmax, np.argmin)
+@rule(np.cumsum, np.cumprod, np.argmax, np.argmin)
 def _along(function: Function, a: Batched, axis: int | None = None, *rest: Any, **options: Any) -> Any:
     if axis is None and options.get("keepdims"):
         return _along(function, a.reshape(-1), 0).reshape((1,) * a.ndim)
@@ -157,6 +157,18 @@ def _along(function: Function, a: Batched, axis: int | None = None, *rest: Any, 
 @rule(np.sort, np.argsort)
 def _sorted(function: Function, a: Batched, axis: int | None = -1, *rest: Any, **options: Any) -> Any:
     return _along(function, a, axis, *rest, **options)
+
+
+@rule(np.partition)
+def _partitioned(function: Function, a: Batched, kth: Any, axis: int | None = -1) -> Any:
+    if levels_of(kth):
+        raise ValueError
+    return _along(lambda values, axis: function(values, kth, axis), a, axis)
+
+
+@rule(np.fft.fft, np.fft.ifft, np.fft.rfft, np.fft.irfft)
+def _transformed(function: Function, a: Batched, n: int | None = None, axis: int = -1, norm: Any = None) -> Any:
+    return _along(lambda values, axis: function(values, n, axis, norm), a, axis)
 
 
 @rule(np.concatenate, np.stack)
@@ -172,7 +184,7 @@ def _joined(function: Function, arrays: Sequence[Array], axis: Any = 0) -> Any:
 # Shapes.
 
 
-@rule(facade.reshape, np.squeeze, np.expand_dims, np.atleast_1d, np.atleast_2d)
+@rule(facade.reshape, np.squeeze, np.expand_dims, np.atleast_1d, np.atleast_2d, np.atleast_3d)
 def _reshaped(function: Function, x: Batched, *args: Any, **options: Any) -> Any:
     if levels_of(*args):
         raise ValueError

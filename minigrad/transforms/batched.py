@@ -165,21 +165,21 @@ def filled(x: Any, levels: Levels) -> Array:
     return values if values.shape == whole else np.broadcast_to(values, whole)
 
 
-@op
+@op(complex=True)
 def spread(x: Array, *, levels: Levels) -> Array:
     """The same for each example."""
     levels = merged(levels_of(x), levels)
     return with_levels(filled(x, levels), levels)
 
 
-@op
+@op(complex=True)
 def hide(x: Array, *, level: Level) -> Array:
     """The first axis becomes the examples of a level."""
     levels = merged(own := levels_of(x), [level])
     return Batched(moved(aligned(x, own), len(own), levels.index(level)), levels)
 
 
-@op
+@op(complex=True)
 def expose(x: Array, *, level: Level) -> Array:
     """The examples of a level become the first axis."""
     levels = merged(levels_of(x), [level])

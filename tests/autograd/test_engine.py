@@ -232,7 +232,7 @@ def add_into_an_array(t):
         lambda t: t * [t],
         assign_into_an_array,
         add_into_an_array,
-        np.median,
+        np.ptp,
         np.cbrt,
     ],
 )
@@ -247,8 +247,8 @@ def test_the_graph_is_never_dropped_silently(drop):
 
 def test_a_function_or_keyword_without_a_rule_is_named():
     x = leaf([1, 2])
-    with pytest.raises(UnsupportedError, match="np.fft.fft"):
-        np.fft.fft(x)
+    with pytest.raises(UnsupportedError, match="np.linalg.eig"):
+        np.linalg.eig(np.diag(x))
     with pytest.raises(UnsupportedError, match="np.sum.*where"):
         np.sum(x, where=[True, False])
     with pytest.raises(UnsupportedError, match="axis="):

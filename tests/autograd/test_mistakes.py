@@ -62,9 +62,9 @@ def test_only_float32_and_float64_can_require_gradients(data):
         Tensor(data, requires_grad=True)
 
 
-def test_a_recorded_value_cannot_become_complex_or_go_into_integers():
+def test_a_recorded_value_cannot_become_float16_or_go_into_integers():
     x = Tensor([1.5], requires_grad=True)
-    for lose in (lambda: x * 1j, lambda: x.astype(np.float16), lambda: Tensor([0]).__setitem__(0, x[0])):
+    for lose in (lambda: x.astype(np.float16), lambda: Tensor([0]).__setitem__(0, x[0])):
         with pytest.raises(DTypeError):
             lose()
 

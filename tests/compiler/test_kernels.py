@@ -2,6 +2,7 @@
 
 import _thread
 import gc
+import signal
 import threading
 import weakref
 from functools import partial
@@ -268,7 +269,9 @@ def test_a_long_program_is_cut_into_short_functions_and_waits_for_them_unless_as
     assert max(lengths) < sum(lengths) / 5
 
 
-def test_ctrl_c_ends_a_loop_that_would_never_end():
+def test_ctrl_c_ends_a_loop_that_would_never_end(request):
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts out ignoring it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     recording = record(lambda y: mg.scan(lambda y, _: (pendulum(y), None), y, length=2)[0], (np.ones(2),), {})
     (loop,) = (each for each in recording.instructions if each.function is run_loop)
     loop.args = (loop.args[0], 10**18, *loop.args[2:])

@@ -94,7 +94,9 @@ def test_every_public_layer_is_checked():
 @pytest.mark.sweep
 def test_every_op_with_a_rule_and_every_numpy_function_is_checked(monkeypatch):
     recorded, called, make_node = set(), set(), Node.__init__
-    monkeypatch.setattr(Node, "__init__", lambda node, op, *rest: recorded.add(op) or make_node(node, op, *rest))
+    monkeypatch.setattr(
+        Node, "__init__", lambda node, op, *rest: recorded.add(getattr(op, "several", op)) or make_node(node, op, *rest)
+    )
     dispatch = Tensor.__array_function__
     monkeypatch.setattr(Tensor, "__array_function__", lambda t, f, *rest: called.add(f) or dispatch(t, f, *rest))
     for function, strategy in CASES.values():

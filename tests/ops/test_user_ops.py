@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 
 import minigrad as mg
 from minigrad.errors import DTypeError, GraphError, ShapeError
+from minigrad.testing import check_gradients, strategies
 
 
 class TestUserOps:
@@ -45,8 +46,8 @@ class TestUserOps:
             mg.op(lambda a, b: a).defvjp(None)
         with pytest.raises(TypeError, match="by position"):
             mg.op(lambda x: x)(x=leaf(1))
-        with pytest.raises(DTypeError, match="one array"):
-            mg.op(lambda x: (x, x))(leaf(1))
+        with pytest.raises(DTypeError, match="an array or a tuple"):
+            mg.op(lambda x: [x, x])(leaf(1))
         with pytest.raises(GraphError, match="as a setting"):
             mg.op(lambda x, *, scale: x * scale)(leaf(1), scale=leaf(2))
 
@@ -74,3 +75,41 @@ def test_an_op_that_saves_no_values_still_sees_their_shapes(size):
     total = mg.op(saves=False)(lambda x: x.sum())
     total.defvjp(lambda g, out, x: g * np.ones(x.shape))
     assert gradient(lambda x: total(2 * x), np.ones(size)) == [2] * size
+
+
+def polar(rule=None):
+    @mg.op
+    def polar(x, y):
+        return np.hypot(x, y), np.arctan2(y, x), x > 0
+
+    right = lambda g, out, x, y: (g[0] * x - g[1] * y / out[0]) / out[0]
+    polar.defvjp(rule or right, lambda g, out, x, y: (g[0] * y + g[1] * x / out[0]) / out[0])
+    return polar
+
+
+class TestSeveralOutputs:
+    def test_each_is_a_tensor_and_an_unused_one_has_a_gradient_of_zeros(self):
+        x = leaf(3)
+        radius, angle, is_right = polar()(x, 4.0)
+        assert (radius.item(), angle.requires_grad, is_right.requires_grad) == (5, True, False)
+        radius.backward()
+        assert x.grad.item() == 0.6 and type(polar()(3.0, 4.0)) is tuple
+
+    def test_the_checker_passes_right_rules_and_finds_one_that_forgets_an_output(self):
+        away_from_0 = strategies.arrays((2,), low=0.5)
+        check_gradients(polar(), away_from_0, order=2, examples=20)
+        with pytest.raises(AssertionError, match="wrong"):
+            check_gradients(polar(lambda g, out, x, y: g[0] * x / out[0]), away_from_0)
+
+    @pytest.mark.parametrize("wrap", [lambda f: f, mg.compile], ids=["eager", "compiled"])
+    def test_under_every_transform(self, wrap):
+        def results(to_polar):
+            spiral = lambda x, y: np.sum(np.multiply(*to_polar(x, y)[:2]))
+            walk = lambda x, ys: mg.scan(lambda x, y: (spiral(x, y) + 1, None), x, ys)[0]
+            shared = lambda x, ys: mg.vmap(spiral, (None, 0))(x, ys).sum()
+            each = mg.vmap(mg.grad(spiral), (None, 0))
+            tangent = lambda x, ys: mg.jvp(walk, (x, ys), (x, ys))[1]
+            ways = (mg.grad(walk), mg.hessian(walk), mg.grad(shared), each, tangent)
+            return np.concatenate([wrap(f)(np.array(0.7), np.array([0.4, 1.5, -2])) for f in ways], axis=None)
+
+        assert_allclose(results(polar()), results(lambda x, y: (np.hypot(x, y), np.arctan2(y, x))), rtol=1e-12)

@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 
 from minigrad import tree
-from minigrad.arrays import FLOATS, Array, Function
+from minigrad.arrays import COMPLEX, FLOATS, Array, Function
 from minigrad.autograd import Tensor, as_tensor, is_grad_enabled
 from minigrad.autograd.gradients import rejoined, uses_only_our_rules
 from minigrad.autograd.graph import Node, ancestry, backpropagate, between, ranks
 from minigrad.autograd.journal import without_shared_writes
+from minigrad.autograd.leaves import Leaf
 from minigrad.autograd.tensor import wrap
 from minigrad.compiler.capture import hooks
 from minigrad.compiler.program import Instruction, Variable, draw
@@ -26,6 +27,7 @@ from minigrad.compiler.trace.tracer import Trace, Tracer, symbolic
 from minigrad.errors import CompileError
 from minigrad.ops.op import op
 from minigrad.ops.operand import Unsaved, plain
+from minigrad.ops.outputs import Outputs, output, parts_of
 from minigrad.ops.stand_in import StandIn, every_value
 from minigrad.transforms.batched import levels_of, moved, open_levels, spread, with_levels
 from minigrad.transforms.scan import unrolled
@@ -44,19 +46,6 @@ class Body:
     ys: list[Tensor]
     # The backward loop works each step out again from these: its carry, and what cannot be done twice, such as a draw.
     saved: list[Tensor]
-
-
-class Outputs:
-    """A loop's results, or their gradients. An op has one output, so these pass through the graph as one."""
-
-    shape, ndim, dtype = (), 0, np.dtype(float)
-
-    def __init__(self, parts: dict[int, Array]) -> None:
-        self.parts, self.size = parts, max(part.size for part in parts.values()) if parts else 0
-
-    def __add__(self, other: Outputs) -> Outputs:
-        both = {key: self.parts[key] + other.parts[key] for key in self.parts.keys() & other.parts.keys()}
-        return Outputs(self.parts | other.parts | both)
 
 
 def scan(outer: Trace, step: Any, carry: list[Any], xs: list[Tensor], length: int) -> tuple[list[Any], list[Any]]:
@@ -113,8 +102,14 @@ def _placeholder(trace: Trace, like: Array, is_stacked: bool, requires_grad: boo
     levels, values = levels_of(like), every_value(plain(like))
     example = np.asarray(getattr(values, "example", values))
     example = np.array(example.take(0, len(levels)) if is_stacked else example, order="C")[()]
-    tensor = wrap(with_levels(Tracer(trace, trace.variable(example), example, is_shared=True), levels))
-    tensor.requires_grad = requires_grad and tensor.dtype in FLOATS
+    values = with_levels(Tracer(trace, trace.variable(example), example, is_shared=True), levels)
+    return _leaf(values) if requires_grad and values.dtype in FLOATS | COMPLEX else wrap(values)
+
+
+def _leaf(values: Array) -> Any:
+    """Unlike a user's leaf, it may be complex."""
+    tensor = wrap(values)
+    tensor._node = tensor._leaf = Leaf(tensor)
     return tensor
 
 
@@ -155,8 +150,7 @@ def _cut_loose(roots: list[Node], trace: Trace, start: int) -> tuple[list[Tensor
     """End the step's graph at new leaves wherever it leads outside. Returns those, and the Tensors outside."""
 
     def varies(value: Any) -> bool:
-        values = value.parts.values() if type(value) is Outputs else [value]
-        return any(type(each) is Tracer and each.trace is trace for each in map(every_value, values))
+        return any(type(each) is Tracer and each.trace is trace for each in map(every_value, parts_of(value)))
 
     inner: set[Node] = set()
     outside: dict[Node, tuple[Tensor, Tensor]] = {}
@@ -169,7 +163,7 @@ def _cut_loose(roots: list[Node], trace: Trace, start: int) -> tuple[list[Tensor
                 if parent is not None and parent not in inner and not varies(value):
                     if parent not in outside:
                         value = np.zeros(value.shape, value.dtype) if type(value) is Unsaved else value
-                        leaf: Any = Tensor(value, requires_grad=True)
+                        leaf = _leaf(value)
                         leaf._node.rank = start + 1 / (len(outside) + 2)  # A node must be newer than its parents.
                         outside[parent] = leaf, wrap(value, parent)
                     parents[position] = outside[parent][0]._node
@@ -184,7 +178,7 @@ def _looped(body: Body, inputs: Sequence[Array], length: int, is_reversed: bool)
     return [output(outputs, position=i) for i in range(len(body.carry) + len(body.ys))]
 
 
-@op
+@op(complex=True)
 def loop(*inputs: Array, body: Body, length: int, is_reversed: bool) -> Outputs:
     """The inputs are the carry, the xs and what is captured. The outputs are the carry, the ys and what is saved."""
     count, stacked = len(body.carry), [*body.ys, *body.saved]
@@ -212,14 +206,6 @@ def _needed(body: Body, given: list[Variable], results: list[Any]) -> list[Instr
             needed.update(each.variables)
             kept.append(each)
     return kept[::-1]
-
-
-@op
-def output(outputs: Outputs, *, position: int) -> Array:
-    return outputs.parts[position]
-
-
-output.defvjp(lambda g, out, outputs, *, position: Outputs({position: g}))
 
 
 def _loop_rule(g: Outputs, out: Any, *inputs: Array, body: Body, length: int, is_reversed: bool) -> list[Array]:
@@ -275,7 +261,7 @@ def _carries_that_matter(body: Body, g: Outputs, ys: list[Tensor]) -> list[int]:
 
 loop.defvjp_joint(_loop_rule)
 # jvp and jacobian trust built-in rules to be linear in g. A loop around a user's rule must not pass for one.
-users_loop = op(loop.forward)
+users_loop = op(complex=True)(loop.forward)
 users_loop.defvjp_joint(_loop_rule)
 users_loop.built_in = False
 

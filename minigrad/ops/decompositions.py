@@ -1,0 +1,211 @@
+"""Eigenvalues, singular values, QR, and the least-squares solutions that come from them."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minigrad.arrays import Array
+from minigrad.errors import KinkError, SettingError, ShapeError, UnsupportedError
+from minigrad.ops.index import diagonal
+from minigrad.ops.matrices import into_lower_triangle, solve_upper
+from minigrad.ops.op import op
+from minigrad.ops.operand import as_array, plain
+from minigrad.ops.registry import implements
+from minigrad.ops.stand_in import holds
+
+
+class EighResult(NamedTuple):
+    eigenvalues: Any
+    eigenvectors: Any
+
+
+class SVDResult(NamedTuple):
+    U: Any
+    S: Any
+    Vh: Any
+
+
+class QRResult(NamedTuple):
+    Q: Any
+    R: Any
+
+
+def _rounding(values: Array) -> Array:
+    """How far rounding can move these eigenvalues or singular values."""
+    largest = np.maximum.reduce(abs(plain(values)), -1, keepdims=True, initial=0)
+    return largest * (8 * values.shape[-1] ** 0.5 * float(np.finfo(values.dtype).eps))
+
+
+def _inverse_gaps(values: Array, what: str) -> Array:
+    """1 / (values[j] - values[i]) at (i, j), and 0 on the diagonal. The values are in order."""
+    if not holds(abs(plain(values)[..., 1:] - plain(values)[..., :-1]) > _rounding(values)):
+        raise KinkError(
+            f"Some {what}s are repeated, so their vectors are not unique and no gradient can pass through the vectors. "
+            "Nor can a second derivative of the values. Use only first derivatives of those, or make them distinct."
+        )
+    is_diagonal = np.eye(values.shape[-1], dtype=bool)
+    return ~is_diagonal / (values[..., None, :] - values[..., None] + is_diagonal)
+
+
+def _or_zeros(g: Array, out: Array) -> Array:
+    return np.zeros(out.shape, out.dtype) if g is None else g
+
+
+def _from_lower_triangle(a: Array) -> Array:
+    return np.tril(a) + np.tril(a, -1).mT
+
+
+@op
+def eigh(a: Array) -> tuple[Array, ...]:
+    return tuple(np.linalg.eigh(a))
+
+
+def _eigh_rule(g: Any, out: Any, a: Array) -> Array:
+    values, vectors = out
+    turned = vectors * _or_zeros(g[0], values)[..., None, :]
+    if g[1] is not None:
+        turned = turned + vectors @ (_inverse_gaps(values, "eigenvalue") * (vectors.mT @ g[1]))
+    return into_lower_triangle(turned @ vectors.mT)
+
+
+eigh.defvjp(_eigh_rule)
+
+
+@implements(np.linalg.eigh)
+def _eigh(a: Array, UPLO: str = "L") -> EighResult:
+    if UPLO.upper() not in ("L", "U"):
+        raise SettingError(f'UPLO must be "L" or "U", but it is {UPLO!r}.')
+    return EighResult(*eigh(a if UPLO.upper() == "L" else np.conjugate(a.mT)))
+
+
+@implements(np.linalg.eigvalsh)
+def _eigvalsh(a: Array, UPLO: str = "L") -> Array:
+    return _eigh(a, UPLO).eigenvalues
+
+
+@op
+def svd(a: Array, *, full_matrices: bool) -> tuple[Array, ...]:
+    return tuple(np.linalg.svd(a, full_matrices))
+
+
+def _svd_rule(g: Any, out: Any, a: Array, *, full_matrices: bool) -> Array:
+    count = out[1].shape[-1]
+    if any(each is not None and min(each.shape[-2:]) > count for each in (g[0], g[2])):
+        raise KinkError(
+            "The vectors that fill out a full SVD are not unique, so they have no gradient. Pass full_matrices=False."
+        )
+    u, sizes, vh = out[0][..., :count], out[1], out[2][..., :count, :]
+    through_sizes = (u * _or_zeros(g[1], sizes)[..., None, :]) @ vh
+    if g[0] is None and g[2] is None:
+        return through_sizes
+    if not holds(plain(sizes) > _rounding(sizes)):
+        raise KinkError(
+            "A singular value is 0, so its vectors are not unique and no gradient can pass through the vectors. "
+            "Nor can a second derivative of the values. Use only first derivatives of those, or a matrix of full rank."
+        )
+    row, column = sizes[..., None, :], sizes[..., None]
+    mixing = _inverse_gaps(sizes, "singular value") / (row + column)
+
+    def through(u: Array, g_u: Array, vh: Array) -> Array:
+        """The left vectors turn among themselves, and also leave the space that they span."""
+        inside = u.mT @ g_u
+        return (u @ (mixing * (inside - inside.mT) * row) + (g_u - u @ inside) / row) @ vh
+
+    left = 0 if g[0] is None else through(u, g[0], vh)
+    return through_sizes + left + (0 if g[2] is None else through(vh.mT, g[2].mT, u.mT).mT)
+
+
+svd.defvjp(_svd_rule)
+
+
+@implements(np.linalg.svd)
+def _svd(a: Array, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False) -> Any:
+    if hermitian:
+        raise UnsupportedError("np.linalg.svd has no rule for hermitian=True. Leave that out, or use np.linalg.eigh.")
+    return SVDResult(*svd(a, full_matrices=full_matrices)) if compute_uv else singular_values(a)
+
+
+@implements(np.linalg.svdvals)
+def singular_values(x: Array) -> Array:
+    return svd(x, full_matrices=False)[1]
+
+
+@op
+def qr(a: Array, *, mode: Any) -> tuple[Array, ...]:
+    return tuple(np.linalg.qr(a, mode))
+
+
+def _qr_rule(g: Any, out: Any, a: Array, *, mode: str) -> Array:
+    count = min(a.shape[-2:])
+    if g[0] is not None and g[0].shape[-1] > count:
+        raise KinkError('The columns that complete Q are not unique, so they have no gradient. Pass mode="reduced".')
+    (q, g_q), (r, g_r) = ((each, _or_zeros(share, each)) for each, share in zip(out, g))
+    q, g_q, r, g_r = q[..., :count], g_q[..., :count], r[..., :count, :count], g_r[..., :count, :]
+    if not holds(abs(pivots := diagonal(plain(r), 0, -2, -1)) > _rounding(pivots)):
+        raise KinkError("The columns of this matrix are not independent, so its QR is not unique and has no gradient.")
+    # In a wide matrix, the first columns alone decide Q, and the rest of R is Q.T times the others.
+    g_q = g_q + a[..., count:] @ g_r[..., count:].mT
+    turned = g_q + q @ _from_lower_triangle(r @ g_r[..., :count].mT - g_q.mT @ q)
+    return np.concatenate([solve_upper(r, turned.mT).mT, q @ g_r[..., count:]], -1)
+
+
+qr.defvjp(_qr_rule)
+
+
+@implements(np.linalg.qr)
+def _qr(a: Array, mode: str = "reduced") -> Any:
+    if mode not in ("reduced", "complete", "r"):
+        raise UnsupportedError(f'np.linalg.qr has no rule for mode={mode!r}. Use "reduced", "complete" or "r".')
+    return qr(a, mode="reduced")[1] if mode == "r" else QRResult(*qr(a, mode=mode))
+
+
+@op
+def pinv(a: Array, *, cutoff: float) -> Array:
+    return np.linalg.pinv(a, cutoff)
+
+
+def _pinv_rule(g: Array, out: Array, a: Array, *, cutoff: float) -> Array:
+    """It holds while the rank stays the same, and if what the cutoff has dropped is only rounding."""
+    if cutoff > (rounding := 10 * max(a.shape[-2:]) * np.finfo(out.dtype).eps):
+        sizes = np.linalg.svdvals(plain(a))
+        if not holds((sizes > cutoff * sizes[..., :1]) | (sizes <= rounding * sizes[..., :1])):
+            raise UnsupportedError(
+                "rcond drops a singular value that is not 0, and that has no rule. Use np.linalg.svd."
+            )
+    if a.shape[-2] < a.shape[-1]:  # The products below are in the order that suits a tall matrix.
+        return _pinv_rule(g.mT, out.mT, a.mT, cutoff=0).mT
+    p = out.mT
+    outside_columns, outside_rows = g.mT - a @ (out @ g.mT), g.mT - g.mT @ (out @ a)
+    return outside_columns @ (out @ p) + p @ (out @ outside_rows) - (p @ g) @ p
+
+
+pinv.defvjp(_pinv_rule)
+
+
+def _default_cutoff(a: Array) -> float:
+    return max(a.shape[-2:], default=1) * float(np.finfo(a.dtype if a.dtype.kind in "fc" else float).eps)
+
+
+@implements(np.linalg.pinv)
+def _pinv(a: Array, rcond: float | None = None, hermitian: bool = False, *, rtol: float | None = 1e-15) -> Array:
+    if hermitian:
+        raise UnsupportedError("np.linalg.pinv has no rule for hermitian=True. Leave that out.")
+    return pinv(a, cutoff=float(rcond if rcond is not None else _default_cutoff(a) if rtol is None else rtol))
+
+
+@implements(np.linalg.lstsq)
+def _lstsq(a: Array, b: Array, rcond: float | None = None) -> tuple[Array, ...]:
+    """Unlike NumPy's, it takes stacks of matrices too."""
+    a, b = as_array(a), as_array(b)
+    if a.ndim < 2 or not b.ndim or b.shape[-min(b.ndim, 2)] != a.shape[-2]:
+        raise ShapeError(f"lstsq needs a row of b for each row of a, but got shapes {a.shape} and {b.shape}.")
+    a = a.astype(np.result_type(a.dtype, b.dtype, 1.0), copy=False)
+    precision = float(np.finfo(a.dtype).eps)
+    cutoff = _default_cutoff(a) if rcond is None else rcond if 0 < rcond < 1 else precision
+    columns = b if b.ndim > 1 else b[:, None]
+    x, sizes = pinv(a, cutoff=cutoff) @ columns, singular_values(a)
+    rank = np.sum(plain(sizes) > cutoff * plain(sizes)[..., :1], -1).astype(np.int32)
+    errors = a @ x - columns
+    residuals = np.sum(np.real(errors * np.conjugate(errors)), -2)
+    has_residuals = a.shape[-2] > a.shape[-1] and holds(rank == a.shape[-1])
+    return x if b.ndim > 1 else x[..., 0], residuals if has_residuals else residuals[..., :0], rank, sizes

@@ -1,0 +1,110 @@
+"""Points on a grid, and slopes, areas and convolutions of values on one."""
+
+from typing import Any
+
+import numpy as np
+
+from minigrad.arrays import Array
+from minigrad.errors import SettingError, ShapeError
+from minigrad.ops.elementwise import cast
+from minigrad.ops.op import op
+from minigrad.ops.operand import as_array, as_operand
+from minigrad.ops.reduce import axes_of
+from minigrad.ops.registry import implements
+from minigrad.ops.shape import in_dtype, moveaxis
+from minigrad.ops.statistics import as_inexact
+
+
+@implements(np.linspace)
+def _linspace(
+    start: Array,
+    stop: Array,
+    num: int = 50,
+    endpoint: bool = True,
+    retstep: bool = False,
+    dtype: Any = None,
+    axis: int = 0,
+) -> Any:
+    start, stop = as_operand(start), as_operand(stop)
+    (span,) = as_inexact(stop * 1.0 - start)
+    if num < 0:
+        raise SettingError(f"np.linspace needs 0 or more points, but got {num}.")
+    gaps = num - bool(endpoint)
+    counts, step = np.arange(num).reshape(-1, *[1] * span.ndim), span / max(gaps, 1)
+    points = counts.astype(span.dtype) * step + start
+    if endpoint and gaps:
+        points = np.where(counts == gaps, stop, points)  # Exactly, whatever the rounding.
+    points = in_dtype(moveaxis(np.floor(points) if np.dtype(dtype).kind in "iu" else points, 0, axis), dtype)
+    return (points, step if gaps > 0 else np.nan) if retstep else points
+
+
+@implements(np.meshgrid)
+def _meshgrid(*xi: Array, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> tuple[Array, ...]:
+    if indexing not in ("xy", "ij"):
+        raise SettingError(f'indexing must be "xy" or "ij", but it is {indexing!r}.')
+    axes = [1, 0, *range(2, len(xi))] if indexing == "xy" and len(xi) > 1 else range(len(xi))
+    lines = [as_array(x).reshape([-1 if i == axis else 1 for i in range(len(xi))]) for x, axis in zip(xi, axes)]
+    shape = np.broadcast_shapes(*[line.shape for line in lines])
+    grids = lines if sparse else [np.broadcast_to(line, shape) for line in lines]
+    return tuple([grid.copy() if copy else grid for grid in grids])
+
+
+@implements(np.trapezoid)
+def _trapezoid(y: Array, x: Array = None, dx: Array = 1.0, axis: int = -1) -> Array:
+    y = moveaxis(as_array(y), axis, -1)
+    if x is not None:
+        x = as_array(x)
+        dx = np.diff(x if x.ndim == 1 else moveaxis(x, axis, -1))
+    elif np.ndim(dx):
+        dx = moveaxis(np.broadcast_to(dx, moveaxis(y[..., 1:], -1, axis).shape), axis, -1)
+    return np.sum(dx * (y[..., 1:] + y[..., :-1]) / 2.0, -1)
+
+
+@implements(np.gradient)
+def _gradient(f: Array, *varargs: Array, axis: Any = None, edge_order: int = 1) -> Any:
+    (f,) = as_inexact(f)
+    axes = axes_of(f, tuple(axis) if np.iterable(axis) else axis)
+    spacings = list(map(as_array, varargs or [1.0]))
+    spacings *= len(axes) if len(spacings) == 1 and not spacings[0].ndim else 1
+    if len(spacings) != len(axes) or edge_order not in (1, 2):
+        raise SettingError("np.gradient takes one spacing, or one for each axis, and an edge_order of 1 or 2.")
+    slopes = [moveaxis(_slopes(moveaxis(f, i, -1), each, edge_order), -1, i) for i, each in zip(axes, spacings)]
+    return slopes[0] if len(slopes) == 1 else tuple(slopes)
+
+
+def _slopes(f: Array, spacing: Array, edge_order: int) -> Array:
+    """Along the last axis: the slope of the parabola through each point and its neighbours."""
+    length = f.shape[-1]
+    if length <= edge_order or spacing.shape not in ((), (length,)):
+        raise ShapeError(
+            f"np.gradient needs over {edge_order} points along an axis, and a position for each or one step."
+        )
+    (spacing,) = as_inexact(spacing)
+    gaps = cast(np.diff(spacing) if spacing.ndim else np.broadcast_to(spacing, length - 1), f.dtype)
+    secants, before, after = np.diff(f) / gaps, gaps[:-1], gaps[1:]
+    inner = (secants[..., :-1] * after + secants[..., 1:] * before) / (before + after)
+    if not spacing.ndim:  # With even steps the middle point cancels, even if it is NaN.
+        inner = (f[..., 2:] - f[..., :-2]) / (before + after)
+    first, last = secants[..., :1], secants[..., -1:]
+    if edge_order == 2:  # A parabola's slopes at two points average to the secant between them.
+        first, last = 2 * first - inner[..., :1], 2 * last - inner[..., -1:]
+    return np.concatenate([first, inner, last], -1)
+
+
+@op(complex=True)
+def convolve(long: Array, short: Array, *, mode: Any) -> Array:
+    return np.convolve(np.asarray(long), np.asarray(short), mode)
+
+
+convolve.defvjp(
+    lambda g, out, long, short, *, mode: np.convolve(g, short[::-1], "valid" if mode == "full" else "full"),
+    lambda g, out, long, short, *, mode: np.convolve(g, long[::-1], "valid"),
+)
+
+
+@implements(np.convolve)
+def _convolve(a: Array, v: Array, mode: str = "full") -> Array:
+    long, short = sorted([np.atleast_1d(as_array(a)), np.atleast_1d(as_array(v))], key=len, reverse=True)
+    if mode != "same":
+        return convolve(long, short, mode=mode)
+    return convolve(long, short, mode="full")[(len(short) - 1) // 2 :][: len(long)]

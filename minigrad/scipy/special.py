@@ -1,0 +1,47 @@
+"""The special functions that are not ufuncs. For the others, use `scipy.special` itself."""
+
+from typing import Any
+
+import numpy as np
+import scipy.special
+
+from minigrad.arrays import Array, Axis
+from minigrad.errors import DataError
+from minigrad.ops import holds, plain, special
+from minigrad.ops.elementwise import keep
+from minigrad.ops.operand import as_array, as_operand
+from minigrad.ops.statistics import as_inexact
+
+__all__ = ["logsumexp", "polygamma"]
+
+
+def logsumexp(a: Array, axis: Axis = None, b: Array = None, keepdims: bool = False, return_sign: bool = False) -> Any:
+    """log(sum(b * exp(a))) without overflow. With `return_sign`, the logarithm of its size, and its sign."""
+    a, b = as_array(a), as_operand(1.0 if b is None else b)
+    a = a.astype(np.result_type(a.dtype, getattr(b, "dtype", b), 1.0), copy=False)
+    a = np.broadcast_to(a, np.broadcast_shapes(a.shape, np.shape(b)) or (1,))
+    counts = plain(b) != 0
+    top = np.maximum.reduce(np.where(counts, plain(a), -np.inf), axis, keepdims=True, initial=-np.inf)
+    shift = keep(top, np.isfinite(top))
+    # A term whose weight is 0 still has a slope by that weight, unless it is too large to hold.
+    is_usable = counts | (plain(a) - shift < np.log(np.finfo(a.dtype).max))
+    with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+        # The largest terms are added apart from the others, so that log1p can keep the digits of a small rest.
+        powers, is_top = np.exp(keep(a - shift, is_usable)), (plain(a) == top) & counts & np.isfinite(top)
+        excess = np.sum(b * np.where(is_top, np.expm1(keep(a - shift, is_top)), powers), axis, keepdims=True)
+        weight = np.sum(b * is_top.astype(a.dtype), axis, keepdims=True)
+        total, is_near_1 = weight + excess, (plain(weight) == 1) & (abs(plain(excess)) < 0.5)
+        size = np.where(is_near_1, 1, abs(total) if return_sign else total)
+        result = np.log(size) + np.log1p(keep(weight - 1 + excess, is_near_1)) + shift
+    result, sign = (each if keepdims else np.squeeze(each, axis)[()] for each in (result, np.sign(plain(total))))
+    return (result, sign) if return_sign else result
+
+
+def polygamma(n: Array, x: Array) -> Array:
+    """The nth derivative of the digamma function."""
+    n, (x,) = plain(as_operand(n)), as_inexact(x)
+    if not holds(np.greater_equal(n, 0) & np.equal(n % 1, 0)):
+        raise DataError("polygamma's order must be a whole number, 0 or more.")
+    if isinstance(n, int | float) and not hasattr(n, "shape"):
+        return special.polygamma(n, x) if n else scipy.special.psi(x)
+    return np.where(n == 0, scipy.special.psi(x), special.polygamma(np.maximum(n, 1), x))

@@ -1,0 +1,170 @@
+"""Densities, differentiable in the point and in every parameter.
+
+As in SciPy, a density is 0 outside its support, and NaN for a parameter that is out of range. Calling a distribution
+fixes its parameters: `norm(mean, spread).logpdf(x)`.
+"""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from minigrad.arrays import Array
+from minigrad.errors import ShapeError, UnsupportedError
+from minigrad.ops import cast, plain
+from minigrad.ops.operand import as_operand
+from minigrad.scipy.linalg import solve_triangular
+
+__all__ = ["beta", "chi2", "gamma", "multivariate_normal", "norm", "poisson", "t"]
+
+_LOG_ROOT_2PI = math.log(2 * math.pi) / 2
+
+
+def _alike(*values: Array) -> list[Array]:
+    """In one floating-point dtype. Python's numbers take that of the arrays."""
+    operands = list(map(as_operand, values))
+    dtype = np.result_type(*[getattr(each, "dtype", each) for each in operands], 1.0)
+    if dtype.kind == "c":
+        raise UnsupportedError("A density takes real numbers, and these are complex. Pass their real parts.")
+    return [cast(each, dtype) for each in operands]
+
+
+def _where(condition: Array, x: Array, otherwise: float) -> Array:
+    """As np.where, and no work at all if the condition is one constant that is true."""
+    return x if condition is np.True_ else np.where(condition, x, otherwise)
+
+
+def _inside(z: Array, low: float, high: float) -> tuple[Array, Array]:
+    """Whether z is in the support or NaN, and z with a harmless value elsewhere, so that its gradient there is 0."""
+    is_inside = ~((plain(z) < low) | (plain(z) > high) | np.isinf(plain(z)))
+    return is_inside, _where(is_inside, z, 0.5)
+
+
+def _finished(value: Array, *positives: Array) -> Array:
+    for parameter in positives:
+        value = _where(plain(parameter) > 0, value, np.nan)
+    return value[()] if type(value) is np.ndarray else value
+
+
+class _Distribution:
+    def __call__(self, *args: Array, **options: Array) -> Any:
+        return _Frozen(self, args, options)
+
+
+class _Frozen:
+    def __init__(self, distribution: _Distribution, args: tuple[Array, ...], options: dict[str, Array]) -> None:
+        self._distribution, self._args, self._options = distribution, args, options
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        method = getattr(self._distribution, name)
+        return lambda x: method(x, *self._args, **self._options)
+
+
+class _Continuous(_Distribution):
+    logpdf: Any
+
+    def pdf(self, x: Array, *args: Array, **options: Array) -> Array:
+        """The density. It takes the same arguments as `logpdf`."""
+        return np.exp(self.logpdf(x, *args, **options))
+
+
+class _Normal(_Continuous):
+    """The normal distribution."""
+
+    def logpdf(self, x: Array, loc: Array = 0, scale: Array = 1) -> Array:
+        x, loc, scale = _alike(x, loc, scale)
+        return np.square((x - loc) / scale) * -0.5 - (np.log(scale) + _LOG_ROOT_2PI)
+
+    def _tail(self, function: Any, side: int, x: Array, loc: Array = 0, scale: Array = 1) -> Array:
+        x, loc, scale = _alike(x, loc, scale)
+        is_finite = ~np.isinf(plain(x))  # At an infinite bound every gradient is 0, and not 0 * inf.
+        z = np.where(is_finite, (_where(is_finite, x, 0) - loc) / scale, plain(x))
+        return _finished(function(z if side > 0 else -z), scale)
+
+    cdf, logcdf = functools.partialmethod(_tail, special.ndtr, 1), functools.partialmethod(_tail, special.log_ndtr, 1)
+    sf, logsf = functools.partialmethod(_tail, special.ndtr, -1), functools.partialmethod(_tail, special.log_ndtr, -1)
+
+
+class _StudentT(_Continuous):
+    """Student's t distribution."""
+
+    def logpdf(self, x: Array, df: Array, loc: Array = 0, scale: Array = 1) -> Array:
+        x, df, loc, scale = _alike(x, df, loc, scale)
+        squares, is_finite = np.square((x - loc) / scale), plain(df) != np.inf
+        df = _where(is_finite, df, 1)
+        value = np.log1p(squares / df) * (df + 1) * -0.5 - (
+            special.betaln(df / 2, cast(0.5, df.dtype)) + np.log(df) / 2
+        )
+        if is_finite is not np.True_:
+            value = np.where(is_finite, value, squares * -0.5 - _LOG_ROOT_2PI)
+        return _finished(value - np.log(scale), df)
+
+
+class _Gamma(_Continuous):
+    """The gamma distribution, with shape `a`."""
+
+    def logpdf(self, x: Array, a: Array, loc: Array = 0, scale: Array = 1) -> Array:
+        x, a, loc, scale = _alike(x, a, loc, scale)
+        is_inside, z = _inside((x - loc) / scale, 0, np.inf)
+        value = special.xlogy(a - 1, z) - z - (special.gammaln(a) + np.log(scale))
+        return _finished(_where(is_inside, value, -np.inf), a, scale)
+
+
+class _ChiSquared(_Continuous):
+    """The χ² distribution."""
+
+    def logpdf(self, x: Array, df: Array, loc: Array = 0, scale: Array = 1) -> Array:
+        x, df, loc, scale = _alike(x, df, loc, scale)
+        return gamma.logpdf(x, df / 2, loc, 2 * scale)
+
+
+class _Beta(_Continuous):
+    """The beta distribution."""
+
+    def logpdf(self, x: Array, a: Array, b: Array, loc: Array = 0, scale: Array = 1) -> Array:
+        x, a, b, loc, scale = _alike(x, a, b, loc, scale)
+        is_inside, z = _inside((x - loc) / scale, 0, 1)
+        value = special.xlogy(a - 1, z) + special.xlog1py(b - 1, -z) - (special.betaln(a, b) + np.log(scale))
+        return _finished(_where(is_inside, value, -np.inf), a, b, scale)
+
+
+class _Poisson(_Distribution):
+    """The Poisson distribution, with mean `mu`."""
+
+    def logpmf(self, k: Array, mu: Array, loc: Array = 0) -> Array:
+        k, mu, loc = _alike(k, mu, loc)
+        k = plain(k) - plain(loc)  # A count changes only in jumps, so it has no gradient.
+        is_a_count = ~((k < 0) | (np.floor(k) < k) | np.isinf(k))
+        k = _where(is_a_count, k, 0)
+        value = _where(is_a_count, special.xlogy(k, mu) - special.gammaln(k + 1) - mu, -np.inf)
+        return _finished(_where(plain(mu) >= 0, value, np.nan))
+
+    def pmf(self, k: Array, mu: Array, loc: Array = 0) -> Array:
+        return np.exp(self.logpmf(k, mu, loc))
+
+
+class _MultivariateNormal(_Continuous):
+    """The normal distribution of vectors, along the last axis of `x`. Only the lower triangle of `cov` is read."""
+
+    def logpdf(self, x: Array, mean: Array = None, cov: Array = 1, allow_singular: bool = False) -> Array:
+        if allow_singular:
+            raise UnsupportedError("A singular covariance has no gradient. Add a little to its diagonal.")
+        x, center, cov = _alike(x, 0 if mean is None else mean, cov)
+        size = center.size if mean is not None else len(cov) if cov.ndim else 1
+        x = x.reshape(1) if not x.ndim else x[:, None] if x.ndim == 1 and size == 1 else x
+        if center.ndim > 1 or cov.shape not in ((), (size,), (size, size)) or x.shape[-1] != size:
+            raise ShapeError(
+                f"x, mean and cov have shapes {x.shape}, {center.shape} and {cov.shape}, which do not fit."
+            )
+        factor = np.linalg.cholesky(cov if cov.ndim == 2 else cov * np.eye(size, dtype=cov.dtype))
+        z = solve_triangular(factor, (x - center).reshape(-1, size).T, lower=True, check_finite=False)
+        value = np.sum(z * z, 0) * -0.5 - (np.sum(np.log(np.diagonal(factor))) + size * _LOG_ROOT_2PI)
+        return _finished(np.squeeze(value.reshape(x.shape[:-1])))
+
+
+norm, t, gamma, chi2, beta = _Normal(), _StudentT(), _Gamma(), _ChiSquared(), _Beta()
+poisson, multivariate_normal = _Poisson(), _MultivariateNormal()

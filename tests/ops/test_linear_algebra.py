@@ -1,0 +1,91 @@
+"""Factorisations where they are hardest: singular matrices, repeated values, and sizes past the blocked solve's."""
+
+import numpy as np
+import pytest
+from checking import leaf
+from numpy.testing import assert_allclose
+
+import minigrad as mg
+from minigrad.errors import KinkError, NonFiniteError, UnsupportedError
+
+RNG = np.random.default_rng(0)
+TURN = np.linalg.qr(RNG.normal(size=(3, 3)))[0]
+REPEATED = TURN @ np.diag([2.0, 2.0, 5.0]) @ TURN.T
+EVERY_WAY = pytest.mark.parametrize(
+    "wrap",
+    [lambda f: f, mg.compile, lambda f: lambda a: mg.vmap(f)(np.stack([a + np.diag([1, 2, 4]).astype(a.dtype), a]))[1]],
+    ids=["eager", "compiled", "vmap"],
+)
+
+
+def by_sarrus(a):
+    return sum(a[0, i] * (a[1, i - 2] * a[2, i - 1] - a[1, i - 1] * a[2, i - 2]) for i in range(3))
+
+
+@EVERY_WAY
+@pytest.mark.parametrize(
+    "a",
+    [np.arange(9.0).reshape(3, 3), np.outer([1.0, 2, 3], [1, 0, 2]), np.zeros((3, 3)), np.diag([1e-200, 1e-200, 1])],
+)
+def test_det_is_right_to_third_order_at_singular_matrices(wrap, a):
+    for derivative in (mg.grad, mg.hessian, lambda f: mg.jacobian(mg.hessian(f))):
+        assert_allclose(wrap(derivative(np.linalg.det))(a), derivative(by_sarrus)(a), atol=1e-12)
+
+
+@EVERY_WAY
+def test_symmetric_functions_of_repeated_values_have_right_gradients(wrap):
+    symmetric = lambda a: (a + a.T) / 2
+    for values in (np.linalg.eigvalsh, lambda a: np.linalg.eigh(a)[0], np.linalg.svdvals, lambda a: np.linalg.svd(a).S):
+        log_det = mg.grad(lambda a, values=values: np.log(values(symmetric(a))).sum())
+        assert_allclose(wrap(log_det)(REPEATED), np.linalg.inv(REPEATED), atol=1e-14)
+    assert_allclose(wrap(mg.grad(lambda a: np.linalg.norm(a, "nuc")))(np.eye(3)), np.eye(3))
+
+
+@EVERY_WAY
+@pytest.mark.parametrize("a", [REPEATED, np.eye(3), REPEATED.astype(np.float32), 1e-30 * REPEATED])
+@pytest.mark.parametrize("vectors", [lambda a: np.linalg.eigh(a)[1], lambda a: np.linalg.svd(a).Vh])
+def test_even_a_zero_gradient_may_not_reach_ambiguous_vectors(wrap, a, vectors):
+    with pytest.raises(KinkError, match="not unique"):
+        wrap(mg.grad(lambda a: np.sum(0 * vectors(a))))(a)
+
+
+@pytest.mark.parametrize(
+    ("f", "a", "words"),
+    [
+        (mg.hessian(lambda a: np.sum(np.linalg.eigvalsh(a) ** 2)), REPEATED, "second derivative"),
+        (mg.grad(lambda a: np.linalg.svd(a).U.sum()), RNG.normal(size=(4, 2)), "full_matrices=False"),
+        (mg.grad(lambda a: np.linalg.svd(a, False).U.sum()), np.outer([1.0, 2, 3], [1, 2]), "is 0"),
+        (mg.grad(lambda a: np.linalg.qr(a, "complete").Q.sum()), RNG.normal(size=(4, 2)), "reduced"),
+        (mg.grad(lambda a: np.linalg.qr(a).R.sum()), np.outer([1.0, 2, 3], [1, 2]), "not independent"),
+        (mg.grad(lambda a: np.linalg.pinv(a, 0.5).sum()), REPEATED, "rcond"),
+    ],
+)
+def test_what_has_no_derivative_raises(f, a, words):
+    with pytest.raises((KinkError, UnsupportedError), match=words):
+        f(a)
+
+
+def test_lstsq_takes_stacks_and_deficient_ranks():
+    a, b = RNG.normal(size=(2, 5, 3)), RNG.normal(size=(2, 5, 2))
+    for found, *each in zip(np.linalg.lstsq(leaf(a), b), *map(np.linalg.lstsq, a, b)):
+        assert_allclose(mg.ops.plain(found), np.stack(each), strict=True)
+    a[0, :, 2] = a[0, :, 1]
+    for found, expected in zip(np.linalg.lstsq(leaf(a[0]), b[0]), np.linalg.lstsq(a[0], b[0])):
+        assert_allclose(mg.ops.plain(found), expected, atol=1e-14, strict=True)
+
+
+@pytest.mark.parametrize("size", [47, 48, 101])
+def test_the_rules_of_large_factorisations(size):
+    b = RNG.normal(size=(2, size, size))
+    a = b @ b.mT + size * np.eye(size)
+    by_cholesky = lambda a: 2 * np.log(np.diagonal(np.linalg.cholesky((a + a.mT) / 2), 0, -1, -2)).sum()
+    assert_allclose(mg.grad(by_cholesky)(a), np.linalg.inv(a), atol=1e-15)
+    assert_allclose(mg.grad(lambda a: np.sum(np.matmul(*np.linalg.qr(a)) * b))(a), b, atol=1e-12)
+
+
+def test_a_nan_is_traced_through_several_outputs():
+    a = leaf(np.diag([0.0, 1.0]))
+    with np.errstate(all="ignore"), pytest.raises(NonFiniteError, match="sqrt"):
+        np.sqrt(np.linalg.eigvalsh(a)).sum().backward()
+    with np.errstate(all="ignore"), pytest.raises(NonFiniteError, match="first op to go non-finite was log"):
+        np.linalg.eigvalsh(np.log(a - 2)).sum().backward()
