@@ -116,7 +116,7 @@ def _lower_half(like: Array) -> Array:
 
 def solve_upper(upper: Array, b: Array) -> Array:
     """NumPy has no triangular solve. By halves, nearly all the work is in matrix products."""
-    if (half := upper.shape[-1] // 2) < 24:
+    if (half := upper.shape[-1] // 2) < 48:
         return inv(upper) @ b
     last = solve_upper(upper[..., half:, half:], b[..., half:, :])
     first = solve_upper(upper[..., :half, :half], b[..., :half, :] - upper[..., :half, half:] @ last)

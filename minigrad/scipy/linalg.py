@@ -19,11 +19,21 @@ __all__ = ["cho_solve", "expm", "solve_triangular"]
 @op(broadcasts=True, complex=True)
 def triangular_solve(a: Array, b: Array, *, lower: bool, unit_diagonal: bool) -> Array:
     a, b = np.asarray(a), np.asarray(b)
-    if a.ndim == b.ndim == 2:
-        return scipy.linalg.solve_triangular(a, b, 0, lower, unit_diagonal, check_finite=False) if b.size else b
+    if a.ndim == b.ndim == 2 and b.size:  # SciPy's own wrapper takes longer than a small solve does.
+        (solver,) = scipy.linalg.get_lapack_funcs(["trtrs"], (a, b))
+        x, zero_at = (
+            solver(a.T, b, not lower, 1, unit_diagonal)
+            if a.flags.c_contiguous
+            else solver(a, b, lower, 0, unit_diagonal)
+        )
+        if zero_at:
+            raise np.linalg.LinAlgError(f"The matrix is singular: its diagonal has a 0 in row {zero_at - 1}.")
+        return x
+    if not b.size:
+        return np.zeros(np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) + b.shape[-2:], b.dtype)
     batch, options = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), {"lower": lower, "unit_diagonal": unit_diagonal}
     b = np.broadcast_to(b, batch + b.shape[-2:])
-    if a.size == a.shape[-1] ** 2 and b.size:  # One matrix for all, so one call with every column.
+    if a.size == a.shape[-1] ** 2:  # One matrix for all, so one call with every column.
         columns = np.moveaxis(b, -2, 0)
         solved = triangular_solve(a.reshape(a.shape[-2:]), columns.reshape(len(columns), -1), **options)
         return np.moveaxis(solved.reshape(columns.shape), 0, -2)

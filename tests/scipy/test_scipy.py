@@ -142,6 +142,8 @@ def test_linear_algebra():
     for size in (1e-30, 1e30):
         found = mg.vjp(linalg.expm, a)[1](size * a)[0]
         assert_allclose(found, size * scipy.linalg.expm_frechet(a.T, a)[1])
+    with pytest.raises(np.linalg.LinAlgError, match="singular"):
+        linalg.solve_triangular(np.triu(a, 1), b)
     with pytest.raises(DataError, match="NaN"):
         linalg.solve_triangular(a, b * np.nan)
 
