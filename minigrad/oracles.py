@@ -1,4 +1,4 @@
-"""Two textbook gradients in closed form, to test autograd against.
+"""Textbook gradients in closed form, to test autograd against.
 
 This module imports nothing from the rest of minigrad, so it cannot share a bug with it.
 
@@ -6,11 +6,14 @@ This module imports nothing from the rest of minigrad, so it cannot share a bug 
 
 **A neuron by the delta rule.** ŷ = f(x·w + b), and the loss over m examples is E = Σ (y − ŷ)² / (2m).
 `x` is one example (inputs,) or many (m, inputs). `w` is (inputs,), or (inputs, outputs) for several outputs.
+
+**A network by backpropagation.** Layers of such neurons, one after another, with the same E. Each is (W, b), with W
+laid out (inputs, outputs).
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -43,7 +46,7 @@ def line_update(phi: ArrayLike, x: ArrayLike, y: ArrayLike, lr: float) -> Floats
 
 
 def activate(h: ArrayLike, activation: str, alpha: float = 0.01) -> Floats:
-    """f(h), for f named in `ACTIVATIONS`. `alpha` is leaky ReLU's slope below 0."""
+    """f(h), for f named in `ACTIVATIONS`, or "linear". `alpha` is leaky ReLU's slope below 0."""
     h = _floats(h)
     if activation == "sigmoid":
         return _floats(np.exp(-np.logaddexp(0, -h)))
@@ -64,7 +67,9 @@ def activation_derivative(h: ArrayLike, activation: str, alpha: float = 0.01) ->
             return np.where(h > 0, 1.0, 0.0)
         case "leaky_relu":
             return np.where(h > 0, 1.0, alpha)
-    raise ValueError(f"Unknown activation {activation!r}. Choose one of {ACTIVATIONS}.")
+        case "linear":
+            return np.ones_like(h)
+    raise ValueError(f"Unknown activation {activation!r}. Choose 'linear' or one of {ACTIVATIONS}.")
 
 
 def delta(h: ArrayLike, y: ArrayLike, activation: str, alpha: float = 0.01) -> Floats:
@@ -79,6 +84,10 @@ def neuron_gradient(
     """(∂E/∂w, ∂E/∂b): the means over the examples of −δ·xᵢ and of −δ."""
     examples = np.atleast_2d(_floats(x))
     deltas = delta(examples @ _floats(w) + _floats(b), y, activation, alpha)
+    return _mean_gradient(examples, deltas)
+
+
+def _mean_gradient(examples: Floats, deltas: Floats) -> tuple[Floats, Floats]:
     total = sum(np.multiply.outer(example, d) for example, d in zip(examples, deltas, strict=True))
     return _floats(-total / len(examples)), _floats(-deltas.mean(axis=0))
 
@@ -89,6 +98,47 @@ def neuron_increment(
     """(Δw, Δb) = (η/m Σ δ·xᵢ, η/m Σ δ), to be added to the weights and the bias."""
     for_w, for_b = neuron_gradient(w, b, x, y, activation, alpha)
     return -lr * for_w, -lr * for_b
+
+
+class LayerSignals(NamedTuple):
+    """What passes through one layer, with a row for each example."""
+
+    x: Floats
+    h: Floats
+    activation: Floats
+    slope: Floats  # f′(h)
+    delta: Floats
+
+
+Layers: TypeAlias = Sequence[tuple[ArrayLike, ArrayLike]]
+
+
+def network_signals(
+    layers: Layers, x: ArrayLike, y: ArrayLike, activations: str | Sequence[str], alpha: ArrayLike = 0.01
+) -> list[LayerSignals]:
+    """Go forwards, then carry δ back: δ = (δ_next Wᵀ) f′(h). Give one activation and `alpha`, or one per layer."""
+    names = [activations] * len(layers) if isinstance(activations, str) else list(activations)
+    if not layers or len(names) != len(layers) or any(np.ndim(w) != 2 for w, _ in layers):
+        raise ValueError(
+            "Give one or more layers as (W, b), with W of shape (inputs, outputs), and an activation for each."
+        )
+    forward, signal = [], np.atleast_2d(_floats(x))
+    for (w, b), name, leak in zip(layers, names, np.broadcast_to(alpha, len(layers)).tolist()):
+        h = signal @ _floats(w) + _floats(b)
+        forward.append((signal, h, signal := activate(h, name, leak), activation_derivative(h, name, leak)))
+
+    signals, error = [], _shaped_like(y, signal) - signal
+    for (w, _), (inputs, h, activation, slope) in zip(layers[::-1], forward[::-1]):
+        signals.append(LayerSignals(inputs, h, activation, slope, error * slope))
+        error = signals[-1].delta @ _floats(w).T
+    return signals[::-1]
+
+
+def network_gradient(
+    layers: Layers, x: ArrayLike, y: ArrayLike, activations: str | Sequence[str], alpha: ArrayLike = 0.01
+) -> list[tuple[Floats, Floats]]:
+    """(∂E/∂W, ∂E/∂b) for each layer. As for a neuron, they are the means of −δ·xᵢ and −δ, for that layer's δ and x."""
+    return [_mean_gradient(each.x, each.delta) for each in network_signals(layers, x, y, activations, alpha)]
 
 
 class DeltaRuleRun(NamedTuple):

@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import runpy
@@ -99,3 +100,25 @@ def test_laplace_agrees_with_the_probits_information_in_closed_form(run):
     information = x.T * (ratio * (ratio + z)) @ x + np.eye(5) / 25
     assert np.linalg.solve(information, (signs * ratio) @ x - weights / 25) == pytest.approx(0, abs=1e-4)
     assert numbers(r"± (\S+)", out) == pytest.approx(np.diag(np.linalg.inv(information)) ** 0.5, abs=1e-4)
+
+
+NOTEBOOKS = pytest.mark.parametrize("name", ["line", "neuron", "backpropagation"])
+
+
+@NOTEBOOKS
+def test_a_notebook_is_stored_without_outputs(name):
+    cells = json.loads((EXAMPLES / f"{name}.ipynb").read_text(encoding="utf-8"))["cells"]
+    assert cells and not any(cell.get("outputs") or cell.get("execution_count") for cell in cells)
+
+
+@pytest.mark.sweep
+@NOTEBOOKS
+def test_a_notebook_runs_and_draws(name, tmp_path):
+    command = [sys.executable, "-m", "jupyter", "execute", EXAMPLES / f"{name}.ipynb", "--output", tmp_path / "ran"]
+    environment = {key: value for key, value in os.environ.items() if key != "MPLBACKEND"}
+    environment["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), environment["PATH"]])
+    subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, check=True)
+    cells = json.loads((tmp_path / "ran.ipynb").read_text(encoding="utf-8"))["cells"]
+    outputs = [output for cell in cells for output in cell.get("outputs", ())]
+    assert sum("image/png" in each.get("data", ()) for each in outputs) >= 3
+    assert [each["text"] for each in outputs if each.get("name") == "stderr"] == []

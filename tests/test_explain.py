@@ -1,10 +1,13 @@
 """The delta rule's table."""
 
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 from textbook import EXERCISE, WORKED_EXAMPLE
 
-from minigrad import explain, nn
+import minigrad as mg
+from minigrad import explain, nn, optim
+from minigrad.errors import DTypeError
 
 
 def neuron(weights, activation, bias=None):
@@ -38,3 +41,37 @@ def test_saturated_and_dead_units_are_pointed_out():
     assert ["barely move" in note for note in table.notes] == [False, True, False, False]
     notes = explain.delta_rule(neuron(w, nn.ReLU()), x, y, lr=0.001).notes
     assert [note.split(":")[0] for note in notes] == [f"In epoch 1, output {i} is dead" for i in (1, 2, 4)]
+
+
+def test_a_networks_table_ends_where_fit_does():
+    hidden = nn.Sequential(nn.Linear(2, 3), nn.LeakyReLU(0.2), nn.Linear(3, 2, bias=False), nn.Tanh())
+    model, x, y = nn.Sequential(hidden, nn.Linear(2, 1)).astype(float), [[0, 1], [1, 0], [1, 1]], [1, 1, 0]
+    hidden[0].bias.requires_grad = False
+    table = explain.delta_rule(model, x, y, lr=0.5, epochs=3)
+    assert table.largest_difference < 1e-14 and "layer 1: Δb" not in table.autograd[0]
+    assert {f"layer 2: {name}" for name in ("h", "activation", "f′(h)", "δ", "Δw")} <= set(table.closed_form[0])
+    mg.fit(model, x, y, loss=nn.MSELoss(), optimizer=optim.SGD(model.parameters(), lr=0.25), epochs=3)
+    for number, layer in enumerate([hidden[0], hidden[2], model[1]], 1):
+        assert_allclose(table.closed_form[-1][f"layer {number}: new w"], layer.weight.numpy().T, rtol=1e-12)
+
+
+def test_a_linear_unit_alone():
+    unit = nn.Linear(1, 1)
+    unit.load_state_dict({"weight": [[2]], "bias": [1]})
+    assert explain.delta_rule(unit, [3], [10], lr=0.5).closed_form[0]["Δw"].item() == 0.5 * (10 - 7) * 3
+
+
+def test_a_vanishing_gradient_is_pointed_out_at_its_layer():
+    chain = lambda f: nn.Sequential(*[neuron([[1.0]], f(), [-0.5]) for _ in range(6)])
+    (note,) = explain.delta_rule(chain(nn.Sigmoid), [0.5], [1], lr=1).notes
+    assert "vanishes at layer 2" in note  # Each layer passes on a quarter, and 4⁻⁴ is the first power under 0.01.
+    assert explain.delta_rule(chain(nn.ReLU), [5], [1], lr=0.01).notes == []
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [[], [nn.Tanh()], [nn.Linear(1, 1), nn.ELU()], [nn.Linear(1, 1), nn.Tanh(), nn.Tanh()], [nn.Linear(1, 1)] * 2],
+)
+def test_a_model_that_is_not_the_textbooks_is_refused(layers):
+    with pytest.raises(DTypeError, match="delta_rule"):
+        explain.delta_rule(nn.Sequential(*layers), [1], [1], lr=1)

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from hypothesis import assume, given
 from numpy.testing import assert_allclose
-from textbook import EXERCISE, WORKED_EXAMPLE, activations, lines, neurons
+from textbook import EXERCISE, WORKED_EXAMPLE, activations, lines, networks, neurons
 
 from minigrad import oracles
 
@@ -37,6 +37,24 @@ def test_the_neuron_gradient_is_the_slope_of_half_the_mean_squared_error(neuron,
     for_w, for_b = oracles.neuron_gradient(w, b, x, y, activation)
     assert_allclose(for_w, finite_differences(lambda w: error(w, b), w), rtol=1e-6, atol=1e-6)
     assert_allclose(for_b, finite_differences(lambda b: error(w, b), b), rtol=1e-6, atol=1e-6)
+
+
+@given(networks())
+def test_the_network_gradient_is_the_slope_of_half_the_mean_squared_error(network):
+    layers, x, y, names = network
+    signals = oracles.network_signals(layers, x, y, names)
+    assume(all("relu" not in name or abs(each.h).min() > 1e-2 for name, each in zip(names, signals)))
+
+    def error(position, w, b):
+        signal = x
+        for (weights, bias), name in zip([*layers[:position], (w, b), *layers[position + 1 :]], names):
+            signal = oracles.activate(signal @ weights + bias, name)
+        return np.sum((y - signal) ** 2) / (2 * len(x))
+
+    for i, ((w, b), (for_w, for_b)) in enumerate(zip(layers, oracles.network_gradient(layers, x, y, names))):
+        noise = 1e-8 * (1 + error(i, w, b))
+        assert_allclose(for_w, finite_differences(lambda w, i=i, b=b: error(i, w, b), w), rtol=1e-5, atol=noise)
+        assert_allclose(for_b, finite_differences(lambda b, i=i, w=w: error(i, w, b), b), rtol=1e-5, atol=noise)
 
 
 @pytest.mark.parametrize(("activation", "slope"), [("sigmoid", 0.25), ("tanh", 1), ("relu", 0), ("leaky_relu", 0.01)])
@@ -90,5 +108,7 @@ def test_the_training_loop_takes_a_dataframe_and_reports_ten_times():
 def test_bad_input_is_refused():
     with pytest.raises(ValueError, match="Unknown activation"):
         oracles.activate(1.0, "swish")
+    with pytest.raises(ValueError, match="an activation for each"):
+        oracles.network_gradient([(np.ones((1, 1)), 0)] * 2, [1], [1], ["tanh"])
     with pytest.raises(ValueError, match="do not match"):
         oracles.line_gradient([0, 1], [1, 2, 3], [1])

@@ -1,4 +1,6 @@
-"""The textbook's right values, and strategies for its two models."""
+"""The textbook's right values, and strategies for its models."""
+
+import itertools
 
 import numpy as np
 from hypothesis import strategies as st
@@ -44,3 +46,12 @@ def neurons(draw):
     w, x = draw(numbers(inputs, *outputs)), draw(numbers(examples, inputs))
     b = -x[0] @ w if draw(st.booleans()) else draw(numbers(*outputs))  # The first choice makes an h exactly 0.
     return w, np.asarray(b), x, draw(numbers(examples, *outputs))
+
+
+@st.composite
+def networks(draw):
+    """(layers, x, y, activations), of any depth and widths."""
+    examples, widths = draw(st.integers(1, 4)), draw(st.lists(st.integers(1, 4), min_size=2, max_size=6))
+    layers = [(draw(numbers(*pair)), draw(numbers(pair[1]))) for pair in itertools.pairwise(widths)]
+    names = [draw(activations() | st.just("linear")) for _ in layers]
+    return layers, draw(numbers(examples, widths[0])), draw(numbers(examples, widths[-1])), names

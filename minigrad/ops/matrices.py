@@ -114,13 +114,13 @@ def _lower_half(like: Array) -> Array:
     return np.tri(like.shape[-1], dtype=like.dtype) - np.eye(like.shape[-1], dtype=like.dtype) / 2
 
 
-def solve_upper(upper: Array, b: Array) -> Array:
-    """NumPy has no triangular solve. By halves, nearly all the work is in matrix products."""
-    if (half := upper.shape[-1] // 2) < 48:
+def solve_upper(upper: Array, b: Array, halvings: int = 3) -> Array:
+    """NumPy has no triangular solve. By halves, most of the work is in matrix products."""
+    if (half := upper.shape[-1] // 2) < 16 or not halvings:
         return inv(upper) @ b
-    last = solve_upper(upper[..., half:, half:], b[..., half:, :])
-    first = solve_upper(upper[..., :half, :half], b[..., :half, :] - upper[..., :half, half:] @ last)
-    return np.concatenate([first, last], -2)
+    last = solve_upper(upper[..., half:, half:], b[..., half:, :], halvings - 1)
+    rest = b[..., :half, :] - upper[..., :half, half:] @ last
+    return np.concatenate([solve_upper(upper[..., :half, :half], rest, halvings - 1), last], -2)
 
 
 @op

@@ -1,41 +1,34 @@
-"""The computation graph, from left to right, with each node's value and gradient."""
+"""The computation graph, with each node's value and gradient."""
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.patches import FancyArrowPatch, FancyBboxPatch
+from matplotlib.path import Path
 
 from minigrad.autograd import Tensor, diagnose
 from minigrad.autograd.gradients import graph_of, node_of
 from minigrad.autograd.graph import Node
+from minigrad.autograd.saving import SMALL
 from minigrad.errors import SettingError
 from minigrad.nn import Module
 from minigrad.ops import plain
 from minigrad.ops.operand import Unsaved
+from minigrad.ops.outputs import Outputs
 from minigrad.plot import canvas
+from minigrad.plot.arranging import LINE, PADDING, Box, arrange
 
 MAX_BOXES = 40
-_FONT_SIZE, _CHARACTER, _GAP, _ROW = 9, 0.076, 0.55, 0.85  # The last three are in inches.
-_COLOURS = {"leaf": "#fde8c8", "constant": "#eeeeee", "op": "#d9e8f7"}
-
-
-@dataclass(eq=False)
-class _Box:
-    """A node or, with no text, a point that a long edge passes through, so that it crosses no box."""
-
-    lines: list[str]
-    kind: str
-    inputs: list["_Box"] = field(default_factory=list)
-    column: int = 0
-    y: float = 0.0
+_FONT_SIZE = 14
+_FILLS = {"leaf": "#fde8c8", "constant": "#eeeeee", "op": "#d9e8f7"}
+_TYPE: dict[str, dict[str, Any]] = {"title": {"weight": "bold"}, "value": {}, "gradient": {"color": "#9c3d00"}}
 
 
 def graph(output: Tensor, names: Mapping[str, Tensor] | Module | None = None, *, ax: Axes | None = None) -> Axes:
-    """Draw how `output` was computed. After `backward()` the gradients show too.
+    """Draw how `output` was computed. After `backward()` the gradients show too. A long graph turns onto more rows.
 
     names: Tensors to label, by name, or a model, to label its parameters.
     """
@@ -49,36 +42,57 @@ def graph(output: Tensor, names: Mapping[str, Tensor] | Module | None = None, *,
             f"This graph has {count} nodes, and more than {MAX_BOXES} cannot be read. Draw a part of it."
         )
     named = dict(names.named_parameters() if isinstance(names, Module) else names or {})
-    columns = _arranged(_boxes(nodes, named))
+    slide = (16, 9) if ax is None else tuple(ax.get_window_extent().size)
+    boxes, width, height = arrange(_boxes(nodes, named), slide)
 
-    widths = [_CHARACTER * max(len(line) for box in column for line in box.lines or [""]) + 0.12 for column in columns]
-    centres = np.cumsum(np.add(widths, _GAP)) - np.divide(widths, 2) - _GAP / 2
-    heights = [box.y for column in columns for box in column]
-    width, bottom, top = sum(widths) + _GAP * len(columns), min(heights) - _ROW / 2, max(heights) + _ROW / 2
-    ax = canvas.axes(ax, (width + 0.1, top - bottom + 0.1))
-    ax.set(xlim=(0, width), ylim=(bottom, top))
+    ax = canvas.axes(ax, (width * _FONT_SIZE / 72 + 0.1, height * _FONT_SIZE / 72 + 0.1))
+    ax.set(xlim=(0, width), ylim=(height, 0), aspect="equal")
     ax.set_axis_off()
     ax.figure.draw_without_rendering()  # type: ignore[union-attr]
-    room = np.divide(ax.get_window_extent().size, ax.figure.dpi)
-    scale = min(1.0, room[0] / width, room[1] / (top - bottom))
-
-    for box in (box for column in columns for box in column):
-        x, half = centres[box.column], widths[box.column] / 2
+    font_size = (
+        ax.get_window_extent().width / ax.figure.dpi * 72 / width
+    )  # One unit of the axes is one letter's height.
+    for box in boxes:
         for source in box.inputs:
-            start = (centres[source.column] + widths[source.column] / 2, source.y)
-            arrow = {"arrowstyle": "-|>" if box.lines else "-", "color": "0.4", "shrinkA": 0, "shrinkB": 0}
-            ax.annotate("", (x - half, box.y), start, arrowprops=arrow | {"mutation_scale": 10 * scale})
-        if not box.lines:
-            ax.plot([x - half, x + half], [box.y, box.y], color="0.4", linewidth=1)
-            continue
-        text = "\n".join(line.center(round((widths[box.column] - 0.12) / _CHARACTER)) for line in box.lines)
-        frame = {"boxstyle": "round,pad=0.4", "facecolor": _COLOURS[box.kind], "edgecolor": "0.4"}
-        style: dict[str, Any] = {"ha": "center", "va": "center", "family": "monospace", "size": _FONT_SIZE * scale}
-        ax.text(x, box.y, text, bbox=frame, parse_math=False, **style)
+            _draw_edge(ax, source, box, font_size)
+        _draw_box(ax, box, font_size)
     return ax
 
 
-def _boxes(nodes: list[Node], named: Mapping[str, Tensor]) -> list[_Box]:
+def _draw_box(ax: Axes, box: Box, font_size: float) -> None:
+    left, top = box.x - box.width / 2, box.y - box.height / 2
+    if box.lines:
+        look: dict[str, Any] = {"facecolor": _FILLS[box.kind], "edgecolor": "0.3", "zorder": 2}
+        ax.add_patch(FancyBboxPatch((left, top), box.width, box.height, "round,pad=0,rounding_size=0.5", **look))
+    for row, (role, line) in enumerate(box.lines):
+        font: dict[str, Any] = {"va": "center_baseline", "family": "monospace", "size": font_size, **_TYPE[role]}
+        ax.text(left + PADDING, top + PADDING + (row + 0.5) * LINE, line, parse_math=False, **font)
+
+
+def _draw_edge(ax: Axes, source: Box, box: Box, font_size: float) -> None:
+    """From side to side. Between two rows of the picture, it goes out beyond both and turns back."""
+    landing = box.y + (box.inputs.index(source) + 0.5 - len(box.inputs) / 2) * min(1.2, box.height / len(box.inputs))
+    start = source.x + source.direction * source.width / 2, source.y
+    end = box.x - box.direction * box.width / 2, landing
+    leaving, arriving = source.x + source.direction * source.room / 2, box.x - box.direction * box.room / 2
+    if source.direction == box.direction:
+        arriving -= box.direction * 0.8 * bool(box.lines)  # A straight stretch for the arrowhead.
+        middle = (leaving + arriving) / 2
+        points = [start, (leaving, start[1]), (middle, start[1]), (middle, landing), (arriving, landing), end]
+        path = Path(points, [Path.MOVETO, Path.LINETO, *[Path.CURVE4] * 3, Path.LINETO])
+    else:
+        side = source.direction
+        turn = side * (max(side * leaving, side * arriving) + source.lane)
+        points = [start, (turn - side, start[1]), (turn, start[1]), (turn, start[1] + 1)]
+        points += [(turn, landing - 1), (turn, landing), (turn - side, landing), end]
+        path = Path(points, [Path.MOVETO, *[Path.LINETO, Path.CURVE3, Path.CURVE3] * 2, Path.LINETO])
+    style = "-|>" if box.lines else "-"
+    ax.add_patch(
+        FancyArrowPatch(path=path, arrowstyle=style, mutation_scale=1.3 * font_size, color="0.3", lw=font_size / 10)
+    )
+
+
+def _boxes(nodes: list[Node], named: Mapping[str, Tensor]) -> list[Box]:
     """Oldest first."""
     titles = {
         id(node_of(t) or plain(t)): " ".join(str(name).split())[:30]
@@ -86,51 +100,46 @@ def _boxes(nodes: list[Node], named: Mapping[str, Tensor]) -> list[_Box]:
         if isinstance(t, Tensor)
     }
     values = {parent: x for node in nodes if node.parents for parent, x in zip(node.parents, node.inputs)}
-    boxes: dict[Any, _Box] = {}
+    boxes: dict[Any, Box] = {}
     for node in nodes:
         name, inputs = titles.get(id(node)), []
         for parent, value in zip(node.parents, node.inputs) if node.parents else ():
             if parent is None and value is not None:
-                title = [titles[id(value)]] if id(value) in titles else []
-                boxes[object()] = constant = _Box([*title, _shown(value)], "constant")
+                boxes[object()] = constant = Box(_lines(titles.get(id(value)), value, None, ""), "constant")
                 inputs.append(constant)
             elif parent is not None:
                 inputs.append(boxes[parent])
-        title = [": ".join(filter(None, [name, node.op.name])) if node.parents else name or "leaf"]
+        title = ": ".join(filter(None, [name, node.op.name])) if node.parents else name or "leaf"
         value = node.out if node.parents else values.get(node)
-        lines = title + [f"{what} {_shown(x)}" for what, x in (("=", value), ("grad", node.grad)) if x is not None]
-        boxes[node] = _Box(lines, "op" if node.parents else "leaf", inputs)
+        boxes[node] = Box(_lines(title, value, node.grad, "= "), "op" if node.parents else "leaf", inputs)
     return list(boxes.values())
 
 
-def _shown(value: Any) -> str:
+def _lines(title: str | None, value: Any, gradient: Any, sign: str) -> list[tuple[str, str]]:
+    """Each line of a box, with its role. The numbers of the value and of the gradient line up in columns."""
+    grids = {role: _cells(x) for role, x in (("value", value), ("gradient", gradient)) if x is not None}
+    rows = [row for grid in grids.values() for row in grid if len(row) > 1 or len(grid) > 1]
+    widths = [max(len(row[i]) for row in rows if i < len(row)) for i in range(max(map(len, rows), default=0))]
+    heads = {"value": sign.rjust(5 if "gradient" in grids else 0), "gradient": "grad "}
+    lines = [("title", title)] if title else []
+    for role, grid in grids.items():
+        for number, row in enumerate(grid):
+            head = " " * len(heads[role]) if number else heads[role]
+            lines.append((role, head + " ".join(cell.rjust(width) for cell, width in zip(row, widths or [0]))))
+    return lines
+
+
+def _cells(value: Any) -> list[list[str]]:
+    if type(value) is Outputs:
+        return [["several"]]
     shape = value if type(value) is tuple else np.shape(value)  # Backward leaves only the shape of a large array.
-    if type(value) in (tuple, Unsaved) or math.prod(shape) > 4:
-        return f"shape {shape}"
-    numbers = ", ".join(f"{number:.3g}" for number in np.ravel(value).tolist())
-    return numbers if math.prod(shape) == 1 else f"[{numbers}]"
-
-
-def _arranged(boxes: list[_Box]) -> list[list[_Box]]:
-    """Each box goes just left of the first that reads it, and as level with its readers as there is room for."""
-    for box in reversed(boxes):
-        for source in box.inputs:
-            source.column = min(source.column, box.column - 1)
-    first = min(box.column for box in boxes)
-    columns: list[list[_Box]] = [[] for _ in range(1 - first)]
-    for box in boxes:
-        box.column -= first
-        columns[box.column].append(box)
-
-    for index in range(len(columns) - 1, 0, -1):
-        wishes: dict[_Box, list[float]] = defaultdict(list)
-        passing: dict[_Box, _Box] = {}
-        for box in columns[index]:
-            for position, source in enumerate(box.inputs):
-                if source.column < index - 1:
-                    box.inputs[position] = source = passing.setdefault(source, _Box([], "", [source], index - 1))
-                wishes[source].append(box.y - _ROW * (position - (len(box.inputs) - 1) / 2))
-        column = columns[index - 1] = sorted(wishes, key=lambda box: -np.mean(wishes[box]))
-        for above, box in zip([None, *column], column):
-            box.y = min(float(np.mean(wishes[box])), math.inf if above is None else above.y - _ROW)
-    return columns
+    long_axes = [size for size in shape if size != 1]
+    if type(value) in (tuple, Unsaved) or not 0 < math.prod(shape) <= SMALL or len(long_axes) > 2:
+        return [[f"shape {shape}"]]
+    numbers = np.reshape(value, shape if len(shape) == 2 else long_axes if len(long_axes) == 2 else (1, -1))
+    if max(numbers.shape) > 8:
+        return [[f"shape {shape}"]]
+    return [
+        [f"{number + 0:.3g}" if abs(number) >= 0.1 else f"{number + 0:.2g}" for number in row]
+        for row in numbers.tolist()
+    ]

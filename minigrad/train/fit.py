@@ -5,7 +5,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -13,13 +13,13 @@ from minigrad import settings
 from minigrad.arrays import Array
 from minigrad.autograd.mode import grad_mode
 from minigrad.errors import DataError, DivergenceError, DTypeError, NonFiniteError, SettingError, ShapeError
-from minigrad.nn import Module
+from minigrad.nn import CrossEntropyLoss, Linear, Module, NLLLoss, Sequential, Softmax, functional
 from minigrad.optim import Optimizer
 from minigrad.optim.lr_scheduler import LRScheduler
 from minigrad.train.data import checked_examples, scale_report, with_columns_of
 from minigrad.train.history import History
 from minigrad.train.progress import Progress
-from minigrad.train.run import Run, as_features, in_mode, set_modes
+from minigrad.train.run import Run, as_features, in_mode, last_layer, set_modes
 from minigrad.train.step import Loss
 
 
@@ -38,7 +38,7 @@ def fit(
     patience: int | None = None,
     callback: Callable[[History], Any] | None = None,
     progress: bool | None = None,
-    record_path: bool = False,
+    record_path: bool | Literal["step"] = False,
     checkpoint: str | os.PathLike[str] | None = None,
     compile: bool | None = None,
 ) -> History:
@@ -51,7 +51,7 @@ def fit(
     patience: stop after this many epochs with no lower validation loss, and end with the best weights.
     callback: called with the history after each epoch. Return True to stop.
     progress: None shows it for long runs only.
-    record_path: keep the parameters after every epoch in `history.path`.
+    record_path: keep the parameters after every epoch in `history.path`, or with "step" after every step.
     checkpoint: a file to save to along the way. The same call resumes from it.
     compile: None compiles a long run made wholly of minigrad's own classes. True compiles your code too.
 
@@ -62,9 +62,11 @@ def fit(
     epochs = settings.count("epochs", epochs, low=0)
     batch_size = None if batch_size is None else settings.count("batch_size", batch_size)
     training, held_out = _examples(model, x, y, validation)
+    _check_last_layer(last_layer(model) if type(model) is Sequential else None, loss, training[1])
     run = Run(model, loss, optimizer, scheduler, training, held_out, metrics or {}, batch_size)
     run.choose_step(epochs, compile, is_mapped=isinstance(x, np.memmap))
-    if record_path:
+    if settings.choice("record_path", record_path or False, (False, True, "step")):
+        run.records_steps = record_path == "step"
         run.history.path = {name: [] for name, _ in model.named_parameters()}
         run.record_path()
     options = {"epochs": epochs, "patience": patience, "record_path": record_path, "compile": compile}
@@ -164,6 +166,25 @@ def _check_parts(
         raise SettingError("The names loss, val_loss and lr are taken. Give the metric another.")
     if patience is not None and settings.count("patience", patience) and validation is None:
         raise SettingError("Early stopping watches the validation loss, so patience needs validation=(x, y).")
+
+
+def _check_last_layer(last: Any, loss: Any, targets: Array) -> None:
+    """Two classic mistakes. Each trains, but to the wrong end."""
+    wants_logits = type(loss) is CrossEntropyLoss or loss is functional.cross_entropy
+    wants_logarithms = type(loss) is NLLLoss or loss is functional.nll_loss
+    # The classes are on axis 1. That is also the last axis, unless each example has several labels.
+    has_one_label = targets.size == len(targets) or (targets.ndim == 2 and targets.dtype.kind == "f")
+    is_softmax = type(last) is Softmax and (last.axis == 1 or (last.axis == -1 and has_one_label))
+    if is_softmax and wants_logits:
+        raise SettingError(
+            "This model ends in Softmax, and CrossEntropyLoss takes a softmax itself. Twice over, the loss cannot fall "
+            "far and the gradients are weak. Drop the Softmax, and apply it only when you need probabilities."
+        )
+    if wants_logarithms and (is_softmax or type(last) is Linear):
+        raise SettingError(
+            f"NLLLoss needs log-probabilities, but this model ends in {type(last).__name__}. "
+            "End it with nn.LogSoftmax(), or end it with a Linear and use CrossEntropyLoss."
+        )
 
 
 def _examples(model: Module, x: Any, y: Any, validation: Any) -> tuple[list[Array], list[Array] | None]:

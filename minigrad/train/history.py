@@ -14,7 +14,7 @@ class History:
 
     loss: the training loss over the epoch's batches, each taken before its step.
     val_loss, metrics: measured after the epoch, in evaluation mode.
-    path: with `record_path`, each parameter's values at the start and after every epoch.
+    path: with `record_path`, each parameter's values at the start and after every epoch, or every step.
     best_epoch: with `patience`, the epoch whose weights a finished run ends with, counted from 1.
     """
 

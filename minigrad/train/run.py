@@ -43,6 +43,7 @@ class Run:
     batch_size: int | None
     history: History = field(default_factory=History)
     first_loss: float | None = None
+    records_steps: bool = False  # Whether the path has a point for every step, and not just for every epoch.
     best: dict[str, Array] | None = None  # The model's state at `history.best_epoch`.
     failed_at: tuple[float, int] = (0.0, 0)  # The learning rate then, and the epoch that the model went back to.
 
@@ -77,22 +78,27 @@ class Run:
             yield tuple([array[None] for array in data])
             return
         order = generator().permutation(count) if shuffle else np.arange(count)
-        # Batch norm cannot train on one example, so a lone last one joins the batch before it.
-        tail = size + 1 if self.step.has_batch_norm and count % size == 1 else 0
+        tail = size + 1 if self._joins_the_last(count, size) else 0
         yield from in_stacks(data, order[: max(0, count - tail)], size)
         yield from in_stacks(data, order[-tail:], tail) if tail else ()
+
+    def _joins_the_last(self, count: int, size: int) -> bool:
+        """Batch norm cannot train on one example, so a lone last one joins the batch before it."""
+        return self.step.has_batch_norm and count % size == 1
 
     def train_epoch(self) -> None:
         lr, stacks = self.optimizer.lr, self._stacks(self.training, self.batch_size, shuffle=True)
         with np.errstate(over="ignore", invalid="ignore"):  # Divergence gets an error, not warnings first.
-            loss = combined(self._watched(self.step.losses(stacks, is_first=self.first_loss is None)))
+            losses = self.step.losses(stacks, is_first=self.first_loss is None, one_by_one=self.records_steps)
+            loss = combined(self._watched(map(self._recorded, losses) if self.records_steps else losses))
             if not all(all_finite(plain(param)) for param in self.optimizer.params):
                 raise NonFiniteError("The weights became NaN or infinite.")
             if self.validation or self.metrics:
                 self.measure()
         self.history.lr.append(lr)
         self.history.loss.append(loss)
-        self.record_path()
+        if not self.records_steps:
+            self.record_path()
         if self.scheduler:
             self.scheduler.step()
 
@@ -105,6 +111,10 @@ class Run:
             yield last
         if last[0] > _BLOW_UP * max(abs(self.first_loss), 1):
             raise NonFiniteError(f"The loss grew from {self.first_loss:.3g} to {float(last[0]):.3g}.")
+
+    def _recorded(self, loss: Weighed) -> Weighed:
+        self.record_path()
+        return loss
 
     def record_path(self) -> None:
         if self.history.path:
@@ -163,8 +173,11 @@ class Run:
         history = self.history
         for values in (history.loss, history.lr, history.val_loss, *history.metrics.values()):
             del values[epoch:]
+        count = len(self.training[0])
+        size = self.batch_size or count
+        steps = max(1, math.ceil(count / size) - self._joins_the_last(count, size))
         for path in history.path.values():
-            del path[epoch + 1 :]
+            del path[epoch * (steps if self.records_steps else 1) + 1 :]
 
 
 def _one_number(result: Any, name: str) -> float:
@@ -172,6 +185,11 @@ def _one_number(result: Any, name: str) -> float:
         found = "None" if result is None else f"shape {np.shape(result)}"
         raise ShapeError(f"The metric {name!r} must return one number, but returned {found}. Return its .mean(), say.")
     return float(np.asarray(result).item())
+
+
+def last_layer(model: Any) -> Any:
+    """What a plain Sequential ends with. Of any other model that cannot be known, so it is the model itself."""
+    return last_layer(model[-1]) if type(model) is Sequential and len(model) else model
 
 
 def as_features(x: Array, model: Module) -> Array:

@@ -131,8 +131,8 @@ class Step:
 
         self._eager = step
 
-    def losses(self, stacks: Iterable[tuple[Array, ...]], is_first: bool) -> Iterator[Weighed]:
-        """Step on each batch. Several losses may come combined, but never the run's first or the epoch's last."""
+    def losses(self, stacks: Iterable[tuple[Array, ...]], is_first: bool, one_by_one: bool) -> Iterator[Weighed]:
+        """Step on each batch. Unless `one_by_one`, losses between the first and the last may come combined."""
         usual_size = 0
         for xs, ys in stacks:
             usual_size = usual_size or xs.shape[1]
@@ -141,7 +141,7 @@ class Step:
                 xs, ys, is_first = xs[1:], ys[1:], False
             if not len(xs) or (xs.shape[1] != usual_size and not self._compiles_last_batch):
                 yield from map(self._eager, xs, ys)
-            elif self._repeated and (stacked := self._repeated(xs, ys)):
+            elif self._repeated and not one_by_one and (stacked := self._repeated(xs, ys)):
                 yield from _rest_and_last(*stacked)
             else:
                 yield from map(self._one_step, xs, ys)

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
-from textbook import EXERCISE, WORKED_EXAMPLE, lines, neurons, numbers
+from textbook import EXERCISE, WORKED_EXAMPLE, lines, networks, neurons, numbers
 
 import minigrad as mg
 import minigrad.nn.functional as F
@@ -109,3 +109,26 @@ def test_the_exercise_with_several_outputs():
     x, y, w, deltas = EXERCISE
     gradient = mg.grad(lambda w: np.sum((y - np.tanh(x @ w)) ** 2) / 2)(w)
     assert_allclose(-gradient, np.outer(x, deltas), rtol=1e-5)
+
+
+@given(networks())
+def test_each_layers_gradient_is_minus_its_delta_times_its_input(network):
+    layers, x, y, names = network
+    kinds = {
+        "sigmoid": nn.Sigmoid,
+        "tanh": nn.Tanh,
+        "relu": nn.ReLU,
+        "leaky_relu": nn.LeakyReLU,
+        "linear": nn.Sequential,
+    }
+    linears = [nn.Linear(*w.shape, dtype=float) for w, _ in layers]
+    for linear, (w, b) in zip(linears, layers):
+        linear.load_state_dict({"weight": w.T, "bias": b})
+    model = nn.Sequential(*[part for linear, name in zip(linears, names) for part in (linear, kinds[name]())])
+    # Past the first layer h is rounded, so at a corner the two might fall on different sides of 0.
+    signals = oracles.network_signals(layers, x, y, names)
+    assume(all("relu" not in name or abs(each.h).min() > 1e-9 for name, each in list(zip(names, signals))[1:]))
+    (((y - model(x)) ** 2).sum() / (2 * len(x))).backward()
+    for linear, (for_w, for_b) in zip(linears, oracles.network_gradient(layers, x, y, names)):
+        assert_allclose(linear.weight.grad.numpy().T, for_w, rtol=1e-9, atol=1e-10)
+        assert_allclose(linear.bias.grad.numpy(), for_b, rtol=1e-9, atol=1e-10)

@@ -74,7 +74,7 @@ def test_lstsq_takes_stacks_and_deficient_ranks():
         assert_allclose(mg.ops.plain(found), expected, atol=1e-14, strict=True)
 
 
-@pytest.mark.parametrize("size", [95, 96, 201])
+@pytest.mark.parametrize("size", [31, 32, 261])
 def test_the_rules_of_large_factorisations(size):
     b = RNG.normal(size=(2, size, size))
     a = b @ b.mT + size * np.eye(size)

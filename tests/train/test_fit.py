@@ -434,3 +434,44 @@ def test_indexes_that_overlap_in_part_are_refused(labels, is_paired):
     x, y = pd.Series([1.0, 2, 3], [1, 3, 5]), pd.Series([2.0, 4, 6], labels)
     with contextlib.nullcontext() if is_paired else pytest.raises(DataError, match="dropna"):
         assert fit(x, y)[1].loss == fit(x.to_numpy(), y.to_numpy())[1].loss
+
+
+@pytest.mark.parametrize(
+    ("end", "loss", "words"),
+    [
+        ([nn.Softmax()], nn.CrossEntropyLoss(), "Drop the Softmax"),
+        ([nn.Sequential(nn.Softmax(1))], F.cross_entropy, "Drop the Softmax"),
+        ([], nn.NLLLoss(), "ends in Linear"),
+        ([nn.Softmax()], F.nll_loss, "ends in Softmax"),
+    ],
+)
+def test_a_last_layer_that_does_not_suit_the_loss_is_refused_where_that_is_certain(end, loss, words):
+    class Own(nn.Sequential):
+        def forward(self, x):
+            return F.log_softmax(super().forward(x))
+
+    with pytest.raises(SettingError, match=words):
+        fit(X, (Y > 0) * 1, nn.Sequential(nn.Linear(3, 2), *end), loss=loss)
+    assert len(fit(X, (Y > 0) * 1, Own(nn.Linear(3, 2), *end), loss=loss)[1]) == 5
+
+
+@pytest.mark.parametrize("epochs", [3, 800])
+def test_the_path_can_have_every_step(epochs):
+    options = {"batch_size": 7, "epochs": epochs, "lr": 0.001}
+    by_step, by_epoch = (fit(**options, record_path=how)[1].path["weight"] for how in ("step", True))
+    assert len(by_step) == 1 + 4 * epochs and len({each.tobytes() for each in by_step}) == len(by_step)
+    assert_allclose(by_step[::4], by_epoch, rtol=1e-12)
+
+
+@pytest.mark.parametrize(("norm", "steps"), [([], 4), ([nn.BatchNorm1d(1)], 3)])
+def test_an_unfinished_epoch_leaves_no_steps_in_the_path(norm, steps):
+    calls = itertools.count()
+
+    def loss(prediction, target):
+        if next(calls) == 2 * steps + 2:
+            raise KeyboardInterrupt
+        return F.mse_loss(prediction, target)
+
+    with pytest.raises(KeyboardInterrupt) as caught:
+        fit(model=nn.Sequential(nn.Linear(3, 1), *norm), loss=loss, batch_size=7, record_path="step")
+    assert len(caught.value.history.path["0.weight"]) == 1 + 2 * steps
