@@ -2,6 +2,7 @@
 
 import _thread
 import gc
+import itertools
 import signal
 import threading
 import weakref
@@ -318,3 +319,19 @@ def test_pythons_own_numbers_stay_exact_or_raise_as_in_python(formula, start):
 
     found, expected = history(lambda step: mg.compile(step, backend="llvm")), history(lambda step: step)
     assert found == expected and list(map(type, found)) == list(map(type, expected))
+
+
+def test_a_small_array_that_is_written_a_vector_at_a_time():
+    """With AVX2's vectors, LLVM 22 once joined these in the wrong order."""
+
+    def step(x):
+        x = Tensor(x, requires_grad=True)
+        out = np.concatenate(list(itertools.accumulate(range(4), lambda view, _: view[:], initial=x * 1)), axis=None)
+        (out * np.cos(np.arange(out.size))).sum().backward()
+        return out.detach(), x.grad
+
+    for layout in LAYOUTS.values():
+        x = layout(np.arange(12.0).reshape(2, 3, 2))
+        compiled = mg.compile(step, backend="llvm")
+        compiled(x)
+        assert_same(compiled(x), step(x), rtol=1e-14)

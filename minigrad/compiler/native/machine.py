@@ -88,6 +88,7 @@ def _machine_code(source: str, cpu: Cpu) -> bytes:
         passes = llvm.create_new_module_pass_manager()
         passes.add_sroa_pass()
         passes.run(module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options()))
+        module.verify()  # On faulty code, this raises where the next line would end the process.
         return target.emit_object(module)  # type: ignore[no-any-return]
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from minigrad.arrays import Shape
 from minigrad.compiler.native.code import INDEX, Function, Value, joined
 from minigrad.compiler.native.layout import Layout
+from minigrad.compiler.native.steps import SMALL
 from minigrad.compiler.program import Variable
 
 Locator: TypeAlias = Callable[[Variable], str]  # Gives the pointer to a root's memory.
@@ -55,6 +56,7 @@ class Place:
         self.code, self.dtype = code, variable.dtype
         self.strides = layout.strides(variable, ndim)
         self.pointer = code.moved(locate(layout.root(variable)), self.dtype, layout.offset(variable))
+        self.root_size = layout.root(variable).size
         self.shifts: list[tuple[Place, int]] = []
         for indices, distance in layout.shifts(variable):
             place = Place(code, locate, layout, indices, ndim)
@@ -90,7 +92,9 @@ class Place:
         return self.code.load(self.address(spot.positions), self.dtype).picked([0] * spot.lanes)
 
     def store(self, spot: Spot, value: Value, is_added: bool = False) -> None:
-        if self.is_scattered() or not self.strides[-1]:  # One after another, as an index may repeat.
+        # LLVM 22 can put several vectors together in the wrong order when it moves a small array into registers.
+        is_small_part = spot.count < self.root_size <= SMALL
+        if self.is_scattered() or not self.strides[-1] or is_small_part:  # One after another, as an index may repeat.
             pieces = [(spot.lane(i), value.picked([i])) for i in range(spot.count)]
         else:
             pieces = [(spot.positions, value.first(spot.count))]
