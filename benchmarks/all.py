@@ -17,8 +17,17 @@ for cores in (1, 2):
     for dtype in ("float32", "float64"):
         whole_fit.main(dtype, cores)
         science.main(dtype, cores)
-for script in ("operations.py", "layers.py", "fitting.py", "features.py", "transforms.py", "growth.py"):
-    process = start_process(Path(__file__).with_name(script))
+for script in (
+    "operations.py",
+    "layers.py",
+    "fitting.py",
+    "features.py",
+    "transforms.py",
+    "ports.py",
+    "growth.py",
+    "cluster.py",
+):
+    process = start_process(Path(__file__).with_name(script), cores=2 if script == "cluster.py" else 1)
     print(process.communicate()[0], end="", flush=True)
     if process.returncode:
         raise SystemExit(f"{script} failed")

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from minigrad.train.data import batches
     from minigrad.train.fit import fit
     from minigrad.train.history import History
+    from minigrad.train.predict import predict
 
 # Imported on first use, so that `import minigrad` costs little more than `import numpy`.
 _HOMES = {
@@ -25,6 +26,7 @@ _HOMES = {
     "compile": "compiler",
     "fit": "train.fit",
     "load": "train.checkpoint",
+    "predict": "train.predict",
     "save": "train.checkpoint",
 }
 
@@ -62,6 +64,7 @@ __all__ = [
     "no_grad",
     "op",
     "optim",
+    "predict",
     "save",
     "scan",
     "value_and_grad",

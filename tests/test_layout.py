@@ -25,7 +25,7 @@ ORDER = [
     "nn",
     "optim",
 ]
-ORDER += ["scipy", "compiler", "train", "explain", "plot", "testing"]
+ORDER += ["scipy", "compiler", "train", "sklearn", "explain", "plot", "testing"]
 
 
 def imported_entries(path):
@@ -61,6 +61,8 @@ def test_importing_loads_only_numpy():
     [
         ("hypothesis", "mg.testing", "testing"),
         ("matplotlib", "mg.plot", "plot"),
+        ("scipy", "import minigrad.scipy", "scipy"),
+        ("sklearn", "import minigrad.sklearn", "sklearn"),
         ("llvmlite", "mg.compile(abs, backend='llvm')", "fast"),
     ],
 )

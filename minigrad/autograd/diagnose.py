@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 # Inside `fit`'s loss, a column that meets a vector is an error and not a warning.
 refuses_outer_broadcast: ContextVar[bool] = ContextVar("refuses_outer_broadcast", default=False)
 
+_LOAD_METHOD, _LOAD_ATTR = dis.opmap.get("LOAD_METHOD"), dis.opmap["LOAD_ATTR"]
+
 OUTDATED_READ = (
     "This slice or transpose was taken from a parameter that has been updated since, so it holds old values. Take it "
     "again where you use it: inside the loop, or inside forward. To compute with the old values, keep its .detach()."
@@ -252,3 +254,11 @@ def check_for_shuffle() -> None:
             "A library is copying rows within this Tensor, as a shuffle does, and that would lose some of them. "
             "Write t = t[rng.permutation(len(t))]."
         )
+
+
+def check_for_a_call_of_size() -> None:
+    """For PyTorch's `t.size(0)`, Python would say only that an int is not callable. Its bytecode shows that coming."""
+    caller = sys._getframe(2)
+    opcode, argument = caller.f_code.co_code[caller.f_lasti : caller.f_lasti + 2]
+    if opcode == _LOAD_METHOD or (opcode == _LOAD_ATTR and argument % 2 and sys.version_info >= (3, 12)):
+        raise DTypeError("As in NumPy, t.size is the number of elements. For an axis's length, write t.shape[0].")

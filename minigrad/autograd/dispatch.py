@@ -51,7 +51,9 @@ def function(called: Function, ours: Function | None, args: Any, options: Settin
             if not any(words in str(error) for words in ("unexpected keyword", "positional argument")):
                 raise
             reason = f"does not take these arguments on Tensors ({str(error).partition('() ')[2]})"
-    if any(tensor._is_recorded() for tensor in tree.leaves((args, options), Operand)):
+    if not {"dim", "keepdim"}.isdisjoint(options) or any(
+        tensor._is_recorded() for tensor in tree.leaves((args, options), Operand)
+    ):
         raise refusal or UnsupportedError(f"{_name(called)} {reason}. {_advice(options)}")
 
     plain_args, plain_options = tree.mapped(_unwrapped, (args, options))

@@ -13,7 +13,7 @@ from minigrad.arrays import Array, Function, Settings, Shape, read_only
 from minigrad.autograd import diagnose, dispatch
 from minigrad.autograd.graph import Node
 from minigrad.autograd.mode import recording, recording_rules
-from minigrad.errors import ShapeError
+from minigrad.errors import ShapeError, UnsupportedError
 from minigrad.ops import complex_parts, elementwise, index, linalg
 from minigrad.ops import shape as shape_ops
 from minigrad.ops.op import Op
@@ -78,8 +78,12 @@ class NumPyAPI(Operand):
 
     shape: Shape = _of_the_array("shape")
     ndim: int = _of_the_array("ndim")
-    size: int = _of_the_array("size")
     dtype: np.dtype[Any] = _of_the_array("dtype")
+
+    @property
+    def size(self) -> int:
+        diagnose.check_for_a_call_of_size()
+        return self._storage.size  # type: ignore[no-any-return]
 
     __add__ = _operator(elementwise.add)
     __sub__ = _operator(elementwise.subtract)
@@ -150,7 +154,11 @@ class NumPyAPI(Operand):
             )
         return shape_ops.transposed(self, axes[0] if len(axes) == 1 else axes or None)  # type: ignore[no-any-return]
 
-    def flatten(self, order: str = "C") -> Tensor:
+    def flatten(self, order: str = "C", **others: Any) -> Tensor:
+        if others or not isinstance(order, str):
+            raise UnsupportedError(
+                "As in NumPy, flatten merges all axes. To keep the first, write x.reshape(len(x), -1)."
+            )
         return self.ravel(order).copy()
 
     # The explicit ways out of the graph.

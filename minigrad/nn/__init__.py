@@ -2,17 +2,22 @@
 
 from minigrad.nn import functional, init, utils
 from minigrad.nn.activations import ELU, GELU, LeakyReLU, LogSoftmax, ReLU, Sigmoid, SiLU, Softmax, Softplus, Tanh
+from minigrad.nn.attention import MultiheadAttention
+from minigrad.nn.containers import Identity, ModuleDict, ModuleList
 from minigrad.nn.convolution import AvgPool2d, Conv1d, Conv2d, MaxPool2d
 from minigrad.nn.functional_call import functional_call
 from minigrad.nn.layers import Dropout, Embedding, Flatten, Linear
 from minigrad.nn.losses import BCELoss, BCEWithLogitsLoss, CrossEntropyLoss, HuberLoss, L1Loss, MSELoss, NLLLoss
 from minigrad.nn.module import Buffer, Module, Parameter, Sequential
 from minigrad.nn.normalization import BatchNorm1d, BatchNorm2d, LayerNorm
-from minigrad.nn.recurrent import GRUCell, LSTMCell
+from minigrad.nn.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell
 
 __all__ = [
     "ELU",
     "GELU",
+    "GRU",
+    "LSTM",
+    "RNN",
     "AvgPool2d",
     "BCELoss",
     "BCEWithLogitsLoss",
@@ -27,6 +32,7 @@ __all__ = [
     "Flatten",
     "GRUCell",
     "HuberLoss",
+    "Identity",
     "L1Loss",
     "LSTMCell",
     "LayerNorm",
@@ -36,6 +42,9 @@ __all__ = [
     "MSELoss",
     "MaxPool2d",
     "Module",
+    "ModuleDict",
+    "ModuleList",
+    "MultiheadAttention",
     "NLLLoss",
     "Parameter",
     "ReLU",
@@ -54,8 +63,6 @@ __all__ = [
 
 def __getattr__(name: str) -> object:
     """What to use in place of PyTorch's names."""
-    if name in ("ModuleList", "ModuleDict", "ParameterList", "ParameterDict"):
+    if name in ("ParameterList", "ParameterDict"):
         raise AttributeError(f"minigrad has no {name}: a Module finds what is in a plain list or dict.")
-    if name in ("LSTM", "GRU"):
-        raise AttributeError(f"minigrad has no {name}. Call nn.{name}Cell in a loop over the time steps.")
     raise AttributeError(f"module 'minigrad.nn' has no attribute {name!r}")

@@ -1,9 +1,10 @@
 """The layers and losses as plain functions: `import minigrad.nn.functional as F`."""
 
-from minigrad.nn.activations import elu, gelu, leaky_relu, log_softmax, relu, sigmoid, silu, softmax, softplus, tanh
+from minigrad.nn import activations, convolution, layers
+from minigrad.nn.activations import gelu, sigmoid, softplus, tanh
 from minigrad.nn.attention import scaled_dot_product_attention
-from minigrad.nn.convolution import avg_pool2d, conv1d, conv2d, max_pool2d
-from minigrad.nn.layers import dropout, embedding, linear
+from minigrad.nn.convolution import conv1d, conv2d
+from minigrad.nn.layers import linear
 from minigrad.nn.losses import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
@@ -14,6 +15,14 @@ from minigrad.nn.losses import (
     nll_loss,
 )
 from minigrad.nn.normalization import batch_norm, layer_norm
+from minigrad.nn.porting import with_advice
+
+# In PyTorch, these have options that ours lack.
+softmax, log_softmax = with_advice(activations.softmax), with_advice(activations.log_softmax)
+relu, leaky_relu = with_advice(activations.relu), with_advice(activations.leaky_relu)
+elu, silu = with_advice(activations.elu), with_advice(activations.silu)
+max_pool2d, avg_pool2d = with_advice(convolution.max_pool2d), with_advice(convolution.avg_pool2d)
+dropout, embedding = with_advice(layers.dropout), with_advice(layers.embedding)
 
 __all__ = [
     "avg_pool2d",

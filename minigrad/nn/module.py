@@ -14,6 +14,7 @@ from minigrad import tree
 from minigrad.arrays import to_array
 from minigrad.autograd import Tensor, as_tensor, no_grad
 from minigrad.errors import DTypeError, MinigradError, StateError
+from minigrad.nn.porting import refuse_missing_options
 from minigrad.ops import plain
 from minigrad.state import Stateful, uninterrupted
 
@@ -49,6 +50,13 @@ class Module(Stateful):
 
     training: bool = True
     state_attributes = ("training",)
+
+    def __new__(cls, *args: Any, **options: Any) -> Self:
+        if cls.__init__ is object.__init__ or cls.__init__.__module__.startswith("minigrad.nn."):
+            refuse_missing_options(cls.__name__, cls.__init__, options)
+            if cls.__init__ is object.__init__ and (args or options):  # With a __new__, Python no longer says so.
+                raise TypeError(f"{cls.__name__}() takes no arguments")
+        return super().__new__(cls)
 
     def forward(self, *args: Any, **options: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} needs a method `forward(self, x)`.")

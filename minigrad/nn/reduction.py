@@ -16,7 +16,7 @@ divisors: ContextVar[list[tuple[Tensor, Any]] | None] = ContextVar("divisors", d
 def reduced(losses: Tensor, reduction: str, weight: Any = None) -> Tensor:
     """The mean divides by `weight`, or by the number of losses if there is none."""
     if reduction == "mean" and weight is None:
-        return noted(ops.mean(losses), losses.size)
+        return noted(ops.mean(losses), plain(losses).size)
     if reduction == "mean":
         return noted(losses.sum() / divisor(weight), weight)
     return noted(losses.sum(), None) if settings.choice("reduction", reduction, REDUCTIONS) == "sum" else losses

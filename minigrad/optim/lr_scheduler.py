@@ -2,7 +2,7 @@
 
 import math
 from abc import ABCMeta
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from minigrad import settings
@@ -77,3 +77,61 @@ class CosineAnnealingLR(LRScheduler):
         if (self.last_epoch - 1) % (2 * self.T_max) == self.T_max:  # Leaving the bottom, where `before` is 0.
             return self.optimizer.lr + (self.base_lr - self.eta_min) * now
         return self.eta_min + (self.optimizer.lr - self.eta_min) * now / before
+
+
+class LambdaLR(LRScheduler):
+    """Sets the learning rate to its first value times `lr_lambda(epoch)`, from epoch 0 on."""
+
+    def __init__(self, optimizer: Optimizer, lr_lambda: Callable[[int], float]) -> None:
+        super().__init__(optimizer)
+        if not callable(lr_lambda):
+            raise SettingError(f"lr_lambda must be one function of the epoch, but it is {lr_lambda!r}.")
+        self.lr_lambda = lr_lambda
+
+    def get_lr(self) -> float:
+        return self.base_lr * self.lr_lambda(self.last_epoch)
+
+
+class ReduceLROnPlateau(LRScheduler):
+    """Multiplies the learning rate by `factor` once a metric has not improved for more than `patience` epochs.
+
+    Call `step(metric)`. `fit` passes the validation loss, or the training loss if it has no validation.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        mode: str = "min",
+        factor: float = 0.1,
+        patience: int = 10,
+        threshold: float = 1e-4,
+        threshold_mode: str = "rel",
+        cooldown: int = 0,
+        min_lr: float = 0.0,
+        eps: float = 1e-8,
+    ) -> None:
+        super().__init__(optimizer)
+        self.mode = settings.choice("mode", mode, ("min", "max"))
+        self.threshold_mode = settings.choice("threshold_mode", threshold_mode, ("rel", "abs"))
+        self.factor = settings.number("factor", factor, 0, math.nextafter(1, 0))
+        self.patience, self.cooldown = settings.count("patience", patience, 0), settings.count("cooldown", cooldown, 0)
+        self.threshold, self.min_lr = settings.number("threshold", threshold, 0), settings.number("min_lr", min_lr, 0)
+        self.eps = settings.number("eps", eps, 0)
+        self.best, self.num_bad_epochs, self.cooldown_counter = math.inf if mode == "min" else -math.inf, 0, 0
+
+    def step(self, metrics: Any = None) -> None:
+        if metrics is None:
+            raise SettingError("ReduceLROnPlateau needs the number to watch: call scheduler.step(validation_loss).")
+        value, better = float(metrics.item() if hasattr(metrics, "item") else metrics), -1 if self.mode == "min" else 1
+        margin = better * self.threshold
+        needed = self.best * (1 + margin) if self.threshold_mode == "rel" else self.best + margin
+        self.last_epoch += 1
+        self.best, self.num_bad_epochs = (
+            (value, 0) if better * value > better * needed else (self.best, self.num_bad_epochs + 1)
+        )
+        if self.cooldown_counter:
+            self.cooldown_counter, self.num_bad_epochs = self.cooldown_counter - 1, 0
+        if self.num_bad_epochs > self.patience:
+            self.cooldown_counter, self.num_bad_epochs = self.cooldown, 0
+            if self.optimizer.lr - (lower := max(self.optimizer.lr * self.factor, self.min_lr)) > self.eps:
+                self.optimizer.lr = lower

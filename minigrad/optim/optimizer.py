@@ -26,7 +26,7 @@ class Optimizer(Stateful):
     _setting_names: tuple[str, ...] = ()
 
     def __init__(self, params: Iterable[Tensor], update: Update, *, lr: float, **options: Any) -> None:
-        self.params = _distinct(params)
+        self.params = distinct_parameters(params)
         self.update = update
         self.state: list[State] = [{} for _ in self.params]
         self.steps = 0
@@ -139,7 +139,7 @@ def _rate(value: Any) -> float:
     return settings.number("lr", value, 0, settings.FINITE)
 
 
-def _distinct(params: Iterable[Tensor]) -> list[Tensor]:
+def distinct_parameters(params: Iterable[Tensor]) -> list[Tensor]:
     if isinstance(params, Tensor) or hasattr(params, "parameters") or not isinstance(params, Iterable):
         raise DTypeError("An optimizer takes an iterable of Tensors: pass model.parameters(), or [w, b].")
     distinct = list({id(param): param for param in params}.values())

@@ -29,7 +29,7 @@ class _BuiltIn(Optimizer):
         if name in ("nesterov", "centered"):
             return bool(settings.choice(name, value, (False, True)))
         if name != "betas":
-            return settings.number(name, value, 0, 1 if name == "alpha" else settings.FINITE)
+            return settings.number(name, value, 0, 1 if name in ("alpha", "rho") else settings.FINITE)
         if not isinstance(value, tuple | list) or len(value) != 2:
             raise SettingError(f"betas must be a pair, such as (0.9, 0.999), but it is {value!r}.")
         return tuple(settings.number("Each of betas", beta, 0, math.nextafter(1, 0)) for beta in value)
@@ -95,3 +95,28 @@ class RMSprop(_BuiltIn):
     ) -> None:
         options = {"alpha": alpha, "eps": eps, "weight_decay": weight_decay, "momentum": momentum}
         super().__init__(params, updates.rmsprop, lr=lr, centered=centered, **options)
+
+
+class Adagrad(_BuiltIn):
+    """Divides the gradient by the root of all its squares so far, so that rarely used weights take larger steps."""
+
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        lr: float = 0.01,
+        lr_decay: float = 0.0,
+        weight_decay: float = 0.0,
+        initial_accumulator_value: float = 0.0,
+        eps: float = 1e-10,
+    ) -> None:
+        options = {"lr_decay": lr_decay, "weight_decay": weight_decay, "eps": eps}
+        super().__init__(params, updates.adagrad, lr=lr, initial_accumulator_value=initial_accumulator_value, **options)
+
+
+class Adadelta(_BuiltIn):
+    """Scales the gradient by the recent size of the steps over that of the gradients."""
+
+    def __init__(
+        self, params: Iterable[Tensor], lr: float = 1.0, rho: float = 0.9, eps: float = 1e-6, weight_decay: float = 0.0
+    ) -> None:
+        super().__init__(params, updates.adadelta, lr=lr, rho=rho, eps=eps, weight_decay=weight_decay)

@@ -99,3 +99,32 @@ def rmsprop(
     if momentum:
         direction = new["momentum_buffer"] = momentum * state.get("momentum_buffer", 0.0) + direction
     return _stepped(param, lr, direction), new
+
+
+def adagrad(
+    param: Array,
+    grad: Array,
+    state: State,
+    *,
+    lr: float,
+    lr_decay: float,
+    weight_decay: float,
+    initial_accumulator_value: float,
+    eps: float,
+) -> tuple[Array, State]:
+    """param -= lr * grad / (√total + eps), for the total of every grad² so far."""
+    if weight_decay:
+        grad = grad + weight_decay * param
+    step, total = state.get("step", 0), state.get("sum", initial_accumulator_value) + grad * grad
+    return _stepped(param, lr / (1 + step * lr_decay), _over_root(grad, total, eps)), {"step": step + 1, "sum": total}
+
+
+def adadelta(
+    param: Array, grad: Array, state: State, *, lr: float, rho: float, eps: float, weight_decay: float
+) -> tuple[Array, State]:
+    """param -= lr * grad * √(moves + eps) / √(square + eps), for running means of the squared moves and of grad²."""
+    if weight_decay:
+        grad = grad + weight_decay * param
+    square, moves = _running_mean(state.get("square_avg", 0.0), rho, grad, squared=True), state.get("acc_delta", 0.0)
+    move = grad * np.sqrt((moves + eps) / (square + eps))
+    return _stepped(param, lr, move), {"square_avg": square, "acc_delta": _running_mean(moves, rho, move, squared=True)}

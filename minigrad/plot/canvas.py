@@ -66,7 +66,7 @@ def legend(ax: Axes) -> None:
     if not handles:
         return
     size = 0.87 * font_of(ax)
-    spec = ax.get_subplotspec()  # A colour bar has narrowed the axes, but only until the figure is laid out.
+    spec: Any = ax.get_subplotspec()  # A colour bar has narrowed the axes, but only until the figure is laid out.
     room = (
         (spec.get_position(ax.figure) if spec else ax.get_position()).width
         * ax.figure.bbox.width

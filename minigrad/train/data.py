@@ -14,6 +14,9 @@ from minigrad.randomness import generator
 # How much of an array is read at once, so that a memory-mapped one is never copied whole.
 _CHUNK_BYTES = 1 << 20
 
+# The attribute in which a model keeps the names of the columns that it was trained on.
+FITTED_COLUMNS = "_fitted_columns"
+
 
 class batches:
     """Batches of examples, as a tuple of ndarrays each. Every loop over it is one epoch, shuffled afresh.
@@ -129,13 +132,12 @@ def column_name(data: Any, position: Sequence[int]) -> str:
     return f"column {position[0] if len(position) == 1 else tuple(position)}, " if position else ""
 
 
-def with_columns_of(reference: Any, data: Any, name: str) -> Any:
+def with_columns(wanted: list[Any] | None, data: Any, name: str) -> Any:
     """A table's columns in the order that training used."""
-    wanted, given = column_names(reference), column_names(data)
-    if wanted is None or given is None or given == wanted:
+    if wanted is None or (given := column_names(data)) is None or given == wanted:
         return data
-    if set(given) != set(wanted):
-        raise DataError(f"{name} has the columns {given}, but training has {wanted}.")
+    if set(given) != set(wanted) or not len(given) == len(wanted) == len(set(wanted)):
+        raise DataError(f"{name} has the columns {given}, but training has {wanted}. Select just those, once each.")
     return data.select(wanted) if hasattr(type(data), "select") else data[wanted]
 
 

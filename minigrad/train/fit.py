@@ -10,13 +10,13 @@ from typing import Any, Literal
 import numpy as np
 
 from minigrad import settings
-from minigrad.arrays import Array
+from minigrad.arrays import Array, column_names
 from minigrad.autograd.mode import grad_mode
 from minigrad.errors import DataError, DivergenceError, DTypeError, NonFiniteError, SettingError, ShapeError
 from minigrad.nn import CrossEntropyLoss, Linear, Module, NLLLoss, Sequential, Softmax, functional
 from minigrad.optim import Optimizer
-from minigrad.optim.lr_scheduler import LRScheduler
-from minigrad.train.data import checked_examples, scale_report, with_columns_of
+from minigrad.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from minigrad.train.data import FITTED_COLUMNS, checked_examples, scale_report, with_columns
 from minigrad.train.history import History
 from minigrad.train.progress import Progress
 from minigrad.train.run import Run, as_features, in_mode, last_layer, set_modes
@@ -61,6 +61,8 @@ def fit(
     _check_parts(model, loss, optimizer, scheduler, validation, metrics, patience)
     epochs = settings.count("epochs", epochs, low=0)
     batch_size = None if batch_size is None else settings.count("batch_size", batch_size)
+    if (columns := column_names(x)) and set(columns) == set(earlier := vars(model).get(FITTED_COLUMNS, ())):
+        x, columns = with_columns(earlier, x, "x"), earlier  # To train on, each weight must meet the same feature.
     training, held_out = _examples(model, x, y, validation)
     _check_last_layer(last_layer(model) if type(model) is Sequential else None, loss, training[1])
     run = Run(model, loss, optimizer, scheduler, training, held_out, metrics or {}, batch_size)
@@ -77,6 +79,8 @@ def fit(
 
             file = RunFile(checkpoint, run, options, callback)
         is_finished = (file is not None and file.resume()) or epochs == 0
+        if columns:
+            vars(model)[FITTED_COLUMNS] = columns
         try:
             if not is_finished:
                 _train(run, epochs, patience, callback, Progress(epochs, progress), file)
@@ -158,6 +162,10 @@ def _check_parts(
         raise SettingError("The optimizer holds none of this model's parameters. Make it from model.parameters().")
     if scheduler is not None and getattr(scheduler, "optimizer", None) is not optimizer:
         raise SettingError("The scheduler must be made from the optimizer that fit is given.")
+    if isinstance(scheduler, ReduceLROnPlateau) and scheduler.mode != "min":
+        raise SettingError(
+            'fit gives ReduceLROnPlateau the loss, so use mode="min". For a metric, step it in a callback.'
+        )
     if validation is not None and not (isinstance(validation, tuple | list) and len(validation) == 2):
         raise SettingError("validation must be a pair: (x, y).")
     if metrics is not None and not (isinstance(metrics, Mapping) and all(map(callable, metrics.values()))):
@@ -194,7 +202,9 @@ def _examples(model: Module, x: Any, y: Any, validation: Any) -> tuple[list[Arra
     if validation is None:
         return [features, targets], None
     named = {"The validation x": (x, validation[0]), "The validation y": (y, validation[1])}
-    held_x, held_y = checked_examples({name: with_columns_of(*pair, name) for name, pair in named.items()})
+    held_x, held_y = checked_examples(
+        {name: with_columns(column_names(seen), held, name) for name, (seen, held) in named.items()}
+    )
     held_x = as_features(held_x, model)
     if held_x.ndim <= 2 and held_x.shape[1:] != features.shape[1:] and held_x.dtype.kind == "f":
         raise ShapeError(f"The validation x has shape {held_x.shape}, but training has {features.shape}.")

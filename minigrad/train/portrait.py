@@ -14,7 +14,7 @@ from minigrad.nn import Buffer, Module
 from minigrad.nn.module import saved_tensors
 from minigrad.ops import plain
 from minigrad.randomness import generator, has_drawn_since_seeding, last_seed
-from minigrad.train.data import chunks
+from minigrad.train.data import FITTED_COLUMNS, chunks
 from minigrad.train.run import Run, set_modes
 
 Settings: TypeAlias = dict[str, dict[str, str]]  # Text by name, in a group for each object that the call was given.
@@ -62,7 +62,7 @@ def _attributes(owner: Any) -> dict[str, Any]:
 def _described(name: str, module: Module) -> dict[str, str]:
     """Every attribute, with its value if that can be saved."""
     plain_ones = _attributes(module)
-    shown = {key: value for key, value in vars(module).items() if key != "training"}
+    shown = {key: value for key, value in vars(module).items() if key not in ("training", FITTED_COLUMNS)}
     return {f"{name}.{key}": repr(value) if key in plain_ones else _NOT_SAVED for key, value in shown.items()}
 
 

@@ -169,8 +169,10 @@ class RunFile:
         run, record, wrong = self.run, saved["record"], []
         if run.scheduler:
             run.scheduler.load_state_dict(copy.deepcopy(record["schedule"]))
-            for run.optimizer.lr, rate in zip(saved["history"]["lr"][record["rates from"] :], record["rates"]):
-                run.scheduler.step()
+            history, first = saved["history"], record["rates from"]
+            losses = (history["val_loss"] or history["loss"])[first:]
+            for run.optimizer.lr, rate, loss in zip(history["lr"][first:], record["rates"], losses):
+                run.step_schedule(loss)
                 wrong.append(not math.isclose(run.optimizer.lr, rate, rel_tol=1e-9, abs_tol=1e-18))
         # The first and the last rate were right when their whole epochs were done again. If they are wrong now, the
         # schedule reads the model or draws random numbers, and stepping it alone tells nothing.

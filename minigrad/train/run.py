@@ -17,7 +17,7 @@ from minigrad.nn.module import set_mode
 from minigrad.ops import plain
 from minigrad.ops.stand_in import all_finite
 from minigrad.optim import Optimizer
-from minigrad.optim.lr_scheduler import LRScheduler
+from minigrad.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from minigrad.randomness import generator
 from minigrad.state import Snapshot, Stateful, with_parts
 from minigrad.train.data import batches_per_stack, in_stacks, one_by_one
@@ -50,7 +50,7 @@ class Run:
     def __post_init__(self) -> None:
         self.step = Step(self.model, self.loss, self.optimizer)
         self.modules = list(self.model.modules())
-        self.piece = max(2, _PIECE_BYTES // max(1, self.training[0][:1].nbytes))
+        self.piece = rows_per_piece(self.training[0])
         # Whether the model, and then the loss, has shown that it needs a graph even to be measured.
         self._graphs_needed = 0
         self.find_state()
@@ -70,7 +70,7 @@ class Run:
             self.step.add_up_in_pieces(self.piece)
         else:
             size = self.batch_size or examples
-            self.step.compile(epochs, math.ceil(examples / size), batches_per_stack(self.training, size), compile)
+            self.step.compile(epochs, examples, size, batches_per_stack(self.training, size), compile)
 
     def _stacks(self, data: Sequence[Array], size: int | None, shuffle: bool) -> Iterator[tuple[Array, ...]]:
         count = len(data[0])
@@ -99,7 +99,12 @@ class Run:
         self.history.loss.append(loss)
         if not self.records_steps:
             self.record_path()
-        if self.scheduler:
+        self.step_schedule((self.history.val_loss or self.history.loss)[-1])
+
+    def step_schedule(self, loss: float) -> None:
+        if isinstance(self.scheduler, ReduceLROnPlateau):
+            self.scheduler.step(loss)
+        elif self.scheduler:
             self.scheduler.step()
 
     def _watched(self, losses: Iterator[Weighed]) -> Iterator[Weighed]:
@@ -185,6 +190,10 @@ def _one_number(result: Any, name: str) -> float:
         found = "None" if result is None else f"shape {np.shape(result)}"
         raise ShapeError(f"The metric {name!r} must return one number, but returned {found}. Return its .mean(), say.")
     return float(np.asarray(result).item())
+
+
+def rows_per_piece(x: Array) -> int:
+    return max(2, _PIECE_BYTES // max(1, int(x[:1].nbytes)))
 
 
 def last_layer(model: Any) -> Any:

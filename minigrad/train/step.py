@@ -1,5 +1,6 @@
 """The training step that `fit` repeats: eager, compiled, or added up in pieces."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
@@ -87,9 +88,10 @@ class Step:
         self._repeated: Any = None
         self._must_compile = self._compiles_last_batch = False
 
-    def compile(self, epochs: int, batches: int, longest_stack: int, wanted: bool | None) -> None:
+    def compile(self, epochs: int, examples: int, size: int, longest_stack: int, wanted: bool | None) -> None:
         """Decides from the size of the run alone, so that a resumed run does the same arithmetic."""
-        parts, steps = [*_parts(self.model), self.loss, self.optimizer, self.optimizer.update], epochs * batches
+        parts = [*_parts(self.model), self.loss, self.optimizer, self.optimizer.update]
+        steps = epochs * math.ceil(examples / size)
         if not (wanted or (wanted is None and all(map(is_ours, parts)) and steps >= STEPS_FOR_REPLAY)):
             return
         try:
@@ -98,9 +100,10 @@ class Step:
             if wanted:
                 raise
             return
-        # What kernels save per step grows with the model.
-        is_repaid = steps * (1 + sum(tensor.size for tensor in self.tensors) / 30_000) >= STEPS_FOR_KERNELS
-        uses_kernels = is_repaid and compiled.has_kernels()
+        # What a kernel saves on each step grows with the model, and with the batch.
+        weights = sum(tensor.size for tensor in self.tensors)
+        saving = 1 + weights / 30_000 + weights * min(size, examples) / 100_000
+        uses_kernels = steps * saving >= STEPS_FOR_KERNELS and compiled.has_kernels()
         self._compiled = compiled.compile(self._eager, backend="llvm" if uses_kernels else "numpy")
         self._repeated = repeated.Repeated(self._eager, longest_stack) if uses_kernels else None
         self._must_compile = bool(wanted)

@@ -79,8 +79,7 @@ def test_the_wrong_feature_count_names_the_layer_and_the_shape():
 def test_pytorch_spellings_point_to_ours():
     for mistake, words in [
         (lambda: Tensor(1).view, "reshape"),
-        (lambda: nn.LSTM, "LSTMCell"),
-        (lambda: nn.ModuleList, "list"),
+        (lambda: nn.ParameterList, "list"),
     ]:
         with pytest.raises(AttributeError, match=words):
             mistake()

@@ -38,6 +38,15 @@ class Unrolled(nn.Module):
         return self.cell(x, self.cell(-x))
 
 
+class Branches(nn.Module):
+    def __init__(self):
+        self.parts = nn.ModuleDict({"first": nn.ModuleList([nn.Identity()])})
+        self.attention = nn.MultiheadAttention(2, 2, add_bias_kv=True, batch_first=True)
+
+    def forward(self, x):
+        return self.attention(self.parts["first"][0](x), x, x, is_causal=True)
+
+
 ACTIVATIONS = [
     nn.Sigmoid,
     nn.Tanh,
@@ -66,6 +75,10 @@ LAYERS = [
     (nn.BatchNorm2d(2), (2, 2, 1)),
     (Unrolled(nn.GRUCell(2, 2)), (2,)),
     (Unrolled(nn.LSTMCell(2, 2)), (2,)),
+    (nn.RNN(2, 2, nonlinearity="relu", batch_first=True), (2, 2)),
+    (nn.GRU(1, 2, bidirectional=True, batch_first=True), (2, 1)),
+    (nn.LSTM(1, 2, proj_size=1, batch_first=True), (2, 1)),
+    (Branches(), (2, 2)),
     (Attention(), (2, 3), (3, 3), (3, 1)),
     (nn.MSELoss(), (3,), (3,)),
     (nn.L1Loss(reduction="sum"), (3,), (3,)),

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import minigrad as mg
 import minigrad.nn.functional as F
-from minigrad import nn, optim
+from minigrad import nn, optim, tree
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -109,6 +109,67 @@ def test_a_cell_over_three_steps(name, inputs, hidden, bias, batch):
     compare_layers(name, options, (3, *batch, inputs), np.random.default_rng(0), unrolled)
 
 
+def as_one(outputs):
+    """Nested results as one vector, in either library."""
+    parts = [each.reshape(-1) for each in tree.leaves(outputs) if each is not None]
+    return (np.concatenate if isinstance(parts[0], mg.Tensor) else torch.cat)(parts)
+
+
+@pytest.mark.parametrize("name", ["RNN", "GRU", "LSTM"])
+@given(st.data(), small, flags, flags, flags, batches, flags)
+def test_a_recurrent_layer(name, data, layers, bias, batch_first, bidirectional, batch, has_state):
+    options = {"input_size": 2, "hidden_size": 3, "num_layers": layers, "bias": bias, "batch_first": batch_first}
+    extra = {"RNN": {"nonlinearity": one_of("tanh", "relu")}, "LSTM": {"proj_size": one_of(0, 2)}}.get(name, {})
+    options |= {"bidirectional": bidirectional} | data.draw(st.fixed_dictionaries(extra))
+    call = lambda layer, x: as_one(layer(x, layer(x * 0.5)[1]) if has_state else layer(x))
+    compare_layers(name, options, (*batch, 4, 2) if batch_first else (4, *batch, 2), np.random.default_rng(0), call)
+
+
+@given(st.data(), one_of(1, 2), batches, one_of(None, "bool", "float", "each head", "causal"), flags, flags, flags)
+def test_multihead_attention(data, heads, batch, mask, is_padded, need_weights, average):
+    options = dict.fromkeys(["bias", "add_bias_kv", "add_zero_attn", "batch_first"], flags)
+    options = data.draw(st.fixed_dictionaries(options | {"kdim": one_of(4, 3), "vdim": one_of(4, 2)}))
+    rng, time = np.random.default_rng(0), len(batch) * options["batch_first"]
+    shape = (heads * int(np.prod(batch)), 2, 3) if mask == "each head" else (2, 3)
+    blocked = (rng.random(shape) < 0.4) & [False, True, True]
+    masks = {
+        "attn_mask": {None: None, "float": rng.random(shape), "causal": ~np.tri(2, 3, dtype=bool)}.get(mask, blocked)
+    }
+    padding = (rng.random((*batch, 3)) < 0.5) & [False, True, True]
+    masks["key_padding_mask"] = None if not is_padded else np.where(padding, -np.inf, 0) if mask == "float" else padding
+    is_causal = mask == "causal" and not (options["add_bias_kv"] or options["add_zero_attn"])
+
+    def call(layer, x):
+        given = {name: m if m is None or isinstance(x, mg.Tensor) else torch.tensor(m) for name, m in masks.items()}
+        given |= {"need_weights": need_weights, "average_attn_weights": average, "is_causal": is_causal}
+        return as_one(
+            layer(x[:, :2] if time else x[:2], x[..., : options["kdim"]] * 2, x[..., : options["vdim"]], **given)
+        )
+
+    shape = (*batch, 3, 4) if options["batch_first"] else (3, *batch, 4)
+    compare_layers("MultiheadAttention", options | {"embed_dim": 4, "num_heads": heads}, shape, rng, call)
+
+
+@given(st.data(), st.lists(one_of(-2.0, -1.0, 0.0, 1.0, 1.00005, 1.05, 2.0, np.nan), max_size=25))
+def test_the_plateau_schedule(data, metrics):
+    options = {
+        "mode": one_of("min", "max"),
+        "factor": one_of(0.1, 0.7),
+        "patience": one_of(0, 2),
+        "cooldown": one_of(0, 2),
+    }
+    options |= {"threshold": one_of(1e-4, 0.1), "threshold_mode": one_of("rel", "abs"), "min_lr": one_of(0, 0.01)}
+    options = data.draw(st.fixed_dictionaries(options | {"eps": one_of(1e-8, 0.01)}))
+    ours, theirs = optim.SGD([nn.Parameter(1.0)], 1), torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], 1)
+    schedules = [
+        lib.lr_scheduler.ReduceLROnPlateau(each, **options) for lib, each in [(optim, ours), (torch.optim, theirs)]
+    ]
+    for metric in metrics:
+        for schedule in schedules:
+            schedule.step(metric)
+        assert ours.lr == theirs.param_groups[0]["lr"]
+
+
 @given(one_of(None, 0, -1), one_of((), (5,), (2, 4)), seeds)
 def test_embedding(padding_idx, shape, seed_value):
     rng, options = (
@@ -183,6 +244,8 @@ OPTIMIZERS = {
     "SGD": {"momentum": momenta, "weight_decay": decays, "nesterov": flags},
     "Adam": adam,
     "AdamW": adam,
+    "Adagrad": {"lr_decay": decays, "weight_decay": decays, "initial_accumulator_value": decays, "eps": one_of(1e-2)},
+    "Adadelta": {"rho": one_of(0.9, 0.5), "eps": one_of(1e-6, 1e-2), "weight_decay": decays},
     "RMSprop": {
         "alpha": one_of(0.99, 0.9),
         "eps": one_of(1e-2),
@@ -192,7 +255,7 @@ OPTIMIZERS = {
     },
 }
 STEP, COSINE = ("StepLR", 7, 0.5), ("CosineAnnealingLR", 20)
-schedules = one_of([], [STEP], [(*COSINE, 1e-3)], [STEP, COSINE])
+schedules = one_of([], [STEP], [(*COSINE, 1e-3)], [STEP, COSINE], [("LambdaLR", lambda epoch: 2 / (3 + epoch))])
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)

@@ -31,6 +31,7 @@ _IMPURE_MODULES = (
     "minigrad.testing.checks",
     "minigrad.train.checkpoint",
     "minigrad.train.fit",
+    "minigrad.sklearn",
 )
 IMPURE_NAMES = {
     *("print", "input", "open", "eval", "exec", "globals", "locals", "__import__", "breakpoint", "id", "manual_seed"),

@@ -1,0 +1,84 @@
+"""`predict` gives the same answer however and whenever it is asked."""
+
+import pickle
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+from numpy.testing import assert_allclose, assert_equal
+
+import minigrad as mg
+from minigrad import nn, optim
+from minigrad.errors import DataError, ShapeError
+
+FRAME = pd.DataFrame(np.sin(np.arange(60.0) ** 2).reshape(20, 3), columns=list("abc"))
+Y = FRAME["a"] - 2 * FRAME["c"]
+
+
+def trained(x=FRAME, model=None, **options):
+    mg.manual_seed(0)
+    model = model or nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout(0.5), nn.Linear(4, 1))
+    mg.fit(model, x, Y, loss=nn.MSELoss(), optimizer=optim.SGD(model.parameters(), 0.1), epochs=3, **options)
+    return model
+
+
+def test_it_is_evaluation_mode_and_leaves_the_model_as_it_was():
+    model = trained()
+    before, found = model.state_dict(), mg.predict(model, FRAME, batch_size=7)
+    assert all(module.training for module in model.modules()) and type(found) is np.ndarray
+    assert_equal(model.state_dict(), before)
+    assert_allclose(found, model.eval()(FRAME).numpy(), atol=1e-6, strict=True)
+
+
+def test_threads_do_not_switch_dropout_back_on_for_each_other():
+    model = trained()
+    with ThreadPoolExecutor(4) as threads:
+        results = list(threads.map(lambda _: mg.predict(model, FRAME, batch_size=1), range(40)))
+    assert_equal(results, [results[0]] * 40)
+    assert model.training
+
+
+@pytest.mark.parametrize("table", [pd.DataFrame, pl.from_pandas, pa.Table.from_pandas])
+def test_columns_are_matched_by_name_also_after_a_pickle(table):
+    model = pickle.loads(pickle.dumps(trained(table(FRAME))))
+    assert_equal(mg.predict(model, table(FRAME[list("cab")])), mg.predict(model, FRAME.to_numpy()))
+    for wrong in (FRAME.rename(columns={"a": "z"}), FRAME[list("ab")], FRAME.assign(d=1)):
+        with pytest.raises(DataError, match="has the columns"):
+            mg.predict(model, table(wrong))
+    assert all("column" not in key for key in model.state_dict()) and "column" not in repr(model)
+
+
+def test_a_second_fit_matches_them_too_and_a_resumed_run_knows_them(tmp_path):
+    assert_equal(trained(FRAME[list("cba")], trained()).state_dict(), trained(FRAME, trained()).state_dict())
+    first, resumed = (trained(checkpoint=tmp_path / "run") for _ in range(2))
+    assert_equal(mg.predict(resumed, FRAME[list("bca")]), mg.predict(first, FRAME))
+
+
+def test_bad_data_and_outputs_are_named():
+    with pytest.raises(DataError, match="missing value in column 'b', row 0"):
+        mg.predict(trained(), FRAME.assign(b=np.nan))
+    with pytest.raises(ShapeError, match="a tuple"):
+        mg.predict(nn.GRU(3, 2), FRAME)
+
+
+def test_memory_stays_bounded(tmp_path):
+    x = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", "f", (40_000, 200))
+    model = nn.Sequential(nn.Linear(200, 200), nn.Tanh(), nn.Linear(200, 1))
+    tracemalloc.start()
+    assert mg.predict(model, x).shape == (40_000, 1)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < x.nbytes / 5
+
+
+def test_a_model_that_takes_gradients_itself():
+    class Slope(nn.Module):
+        def forward(self, x):
+            x.requires_grad = True
+            return mg.autograd.grad((x**2).sum(), x)[0]
+
+    assert mg.predict(Slope(), [1.0, 2.0]).tolist() == [2, 4]
