@@ -37,9 +37,14 @@ def to_array(data: Any, dtype: Any = None, name: str = "The data") -> Array:
         array = np.column_stack([_from_arrow(data[column], f"{name} (column {column!r})") for column in columns])
     else:
         array = _from_arrow(data, name) if hasattr(data, "null_count") else _from_nested(data, name)
-    if array.dtype.kind == "c" and dtype is not None and np.dtype(dtype).kind != "c":
+    return in_type(array, array.dtype.newbyteorder("=") if dtype is None else dtype, name)
+
+
+def in_type(array: Array, dtype: Any, name: str = "The data") -> Array:
+    """`astype` for a conversion that the user did not ask for, and that so must not drop an imaginary part."""
+    if array.dtype.kind == "c" and np.dtype(dtype).kind != "c":
         raise DTypeError(f"{name} is complex. Pass its real and imaginary parts as separate numbers.")
-    return array.astype(array.dtype.newbyteorder("=") if dtype is None else dtype, copy=False)
+    return array.astype(dtype, copy=False)
 
 
 def column_names(data: Any) -> list[Any] | None:

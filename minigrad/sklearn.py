@@ -11,9 +11,10 @@ from minigrad import nn, optim
 from minigrad.arrays import Array
 from minigrad.errors import SettingError, ShapeError, needs_extra
 from minigrad.randomness import drawing_from
+from minigrad.train.data import FITTED_COLUMNS
 from minigrad.train.fit import fit
 from minigrad.train.predict import predict
-from minigrad.train.run import last_layer
+from minigrad.train.run import keeper_of_columns, last_layer
 
 with needs_extra("sklearn"):
     from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
@@ -64,6 +65,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             optimizer = optim.Adam(model.parameters(), self.lr, weight_decay=self.weight_decay)
             options: dict[str, Any] = {"epochs": self.epochs, "batch_size": self.batch_size, "compile": self.compile}
             history = fit(model, x, y, loss=loss, optimizer=optimizer, progress=False, **options)
+        keeper_of_columns(model)[FITTED_COLUMNS] = list(getattr(self, "feature_names_in_", ())) or None
         self.model_, self.history_ = model.eval(), history
 
     def _new_model(self, x: Array, outputs: int) -> nn.Module:

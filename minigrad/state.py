@@ -61,9 +61,7 @@ class Snapshot:
 
     def is_current(self) -> bool:
         """Whether nothing has been replaced since."""
-        pairs = [
-            (now.get(name), value) for now, saved in zip(self._dicts, self._copies) for name, value in saved.items()
-        ]
+        pairs = [(now.get(name), old[name]) for now, old in zip(self._dicts, self._copies) for name in old]
         return all(a is b for a, b in [*pairs, *zip(self.retaken()._values, self._values)])
 
     def restore(self) -> None:

@@ -49,6 +49,11 @@ def mapped(function: Callable[[Any], Any], tree: Any, is_branch: Test = is_conta
     return fold(tree, lambda value, path: function(value), is_branch=is_branch)
 
 
+def converted(function: Callable[[Any], Any], tree: Any, is_branch: Test = is_container) -> Any:
+    """As `mapped`, but None stands for no leaf, and stays."""
+    return mapped(lambda value: value if value is None else function(value), tree, is_branch)
+
+
 def leaves(tree: Any, kind: Any = object, is_branch: Test = is_container) -> list[Any]:
     """The leaves of one kind, in order."""
     found: list[Any] = []

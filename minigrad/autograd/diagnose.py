@@ -65,11 +65,9 @@ def dropped_graph(action: str) -> GraphError:
 
 
 def cannot_require_grad(dtype: Any) -> DTypeError:
-    fix = (
-        "Make the real and imaginary parts two Tensors, and write x + 1j * y."
-        if dtype.kind == "c"
-        else "Use dtype=np.float32 or float64."
-    )
+    fix = "Use dtype=np.float32 or float64."
+    if dtype.kind == "c":
+        fix = "Make the real and imaginary parts two Tensors, and write x + 1j * y."
     return DTypeError(f"Only float32 and float64 Tensors can have gradients, and this one is {dtype}. {fix}")
 
 
@@ -141,11 +139,9 @@ def warn_of_unkept_grad() -> None:
 def nan_gradient(backward_pass: Iterator[tuple[Node, Array]]) -> NonFiniteError:
     """Go through the backward pass again, to see which rule gives the first NaN."""
     name, left_values_out = _first_culprit(backward_pass, np.isnan)
-    cause = (
-        "Most likely it is from values that np.where or a mask left out: they are still differentiated"
-        if left_values_out
-        else "Most likely an infinite slope, as of sqrt or log at 0, met a zero"
-    )
+    cause = "Most likely an infinite slope, as of sqrt or log at 0, met a zero"
+    if left_values_out:
+        cause = "Most likely it is from values that np.where or a mask left out: they are still differentiated"
     return NonFiniteError(
         f"The gradient rule of {name} gave NaN, though the result is finite. {cause}, and 0 * inf and 0 * NaN are NaN. "
         "Keep the op away from such values by adding a small constant, or with an inner where:\n"
@@ -170,9 +166,8 @@ def _first_culprit(backward_pass: Iterator[tuple[Node, Array]], is_bad: np.ufunc
             name = sender[node].op.name if node in sender else "the starting gradient"
             shares = list(map(every_value, parts_of(g)))
             if any(is_bad(share).any() for share in shares):
-                return name + (
-                    f", after an infinite slope in {infinite_slope}," if infinite_slope else ""
-                ), left_values_out
+                earlier = f", after an infinite slope in {infinite_slope}," if infinite_slope else ""
+                return name + earlier, left_values_out
             infinite_slope = infinite_slope or (name if any(np.isinf(each).any() for each in shares) else None)
             left_values_out |= bool(node.parents) and node.op.selects
             sender.update(dict.fromkeys(node.parents, node))

@@ -28,10 +28,13 @@ def grad(
     grad_outputs: Any = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
+    *,
+    allow_unused: bool = False,
 ) -> tuple[Tensor, ...]:
     """The gradient of the outputs' sum with respect to each input. No `.grad` is touched.
 
     With `create_graph`, the results are recorded, so they can go into a loss or into `grad` again.
+    With `allow_unused`, an input that the outputs were not computed from gets None, and is no error.
     """
     if isinstance(outputs, Tensor):
         # One output's gradient may come bare, which can be a list too, or in a list of one.
@@ -49,11 +52,11 @@ def grad(
         raise diagnose.complex_end("A gradient can only be taken by")
 
     retain = create_graph if retain_graph is None else retain_graph
-    results = []
+    results: list[Any] = []
     for position, g in enumerate(gradients(outputs, inputs, seeds, retain, create_graph)):
-        if g is None:
+        if g is None and not allow_unused:
             raise GraphError(f"The outputs were not computed from input {position}. Leave it out of the call.")
-        if create_graph and not g.requires_grad:
+        if create_graph and g is not None and not g.requires_grad:
             with grad_mode(True):
                 g = tie(g, inputs[position])
         results.append(g)

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from minigrad.autograd.tensor import Tensor
 
 _NO_SETTINGS: Settings = {}
+_COMPARABLE = (Operand, StandIn, int, float, complex, list, tuple)
 
 
 def _of_the_array(name: str) -> Any:
@@ -48,9 +49,7 @@ def _equality(op: Op) -> Callable[[Any, Any], Any]:
     """Comparing with None, text or another kind of object is left to Python, which says they differ."""
 
     def compare(self: Any, other: Any) -> Any:
-        comparable = isinstance(other, Operand | StandIn | int | float | complex | list | tuple) or hasattr(
-            other, "__array__"
-        )
+        comparable = isinstance(other, _COMPARABLE) or hasattr(other, "__array__")
         return self.record(op, (self, other), _NO_SETTINGS) if comparable else NotImplemented
 
     return compare

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from minigrad.arrays import COMPLEX, FLOATS, Array, Settings
+from minigrad.arrays import COMPLEX, FLOATS, Array, Settings, in_type
 from minigrad.autograd import diagnose, saving, views
 from minigrad.autograd.graph import Node, ancestry, backpropagate
 from minigrad.autograd.leaves import Leaf, accumulate
@@ -186,4 +186,4 @@ def as_tensor(data: Any, dtype: Any = None) -> Tensor:
     """Any data as a Tensor of the given dtype. A Tensor keeps its graph."""
     if not isinstance(data, Tensor):
         return wrap(owned(data, dtype))
-    return data if dtype is None or data._storage.dtype == dtype else data.astype(dtype)
+    return data if dtype is None or data._storage.dtype == dtype else in_type(data, dtype)

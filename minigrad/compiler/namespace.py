@@ -47,9 +47,8 @@ class Namespace(dict[str, Any]):
             return text if kind is dict else f"{self.name(kind, kind.__name__)}({text})"
         if kind is tuple:
             return f"({', '.join(items)}{',' * (len(items) == 1)})"
-        return (
-            f"[{', '.join(items)}]" if kind is list else f"{self.name(kind, kind.__name__)}._make([{', '.join(items)}])"
-        )
+        text = f"[{', '.join(items)}]"
+        return text if kind is list else f"{self.name(kind, kind.__name__)}._make({text})"
 
     def _leaf(self, value: Any, texts: dict[Variable, str]) -> str:
         kind = type(value)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,9 +71,7 @@ class Instruction:
 
     def loop_dtypes(self) -> tuple[np.dtype[Any], ...]:
         """The dtypes that its ufunc casts the arguments to, and that of the result."""
-        kinds = [
-            arg.kind if type(arg) is Variable and arg.weak else getattr(arg, "dtype", type(arg)) for arg in self.args
-        ]
+        kinds = [x.kind if type(x) is Variable and x.weak else getattr(x, "dtype", type(x)) for x in self.args]
         return tuple(self.ufunc.resolve_dtypes((*[np.dtype(bool) if kind is bool else kind for kind in kinds], None)))
 
     @property
@@ -90,14 +88,9 @@ class Instruction:
         if not self.shape_may_vary:
             return False
         module = str(getattr(self.function, "__module__", ""))
-        is_given_code = any(
-            callable(each) and not isinstance(each, type) for each in tree.leaves((self.args, self.options))
-        )
-        return (
-            is_given_code
-            or isinstance(self.function, Guarded)
-            or not module.startswith(("numpy", "_operator", "minigrad"))
-        )
+        is_given_code = any(callable(x) and not isinstance(x, type) for x in tree.leaves((self.args, self.options)))
+        is_a_library = module.startswith(("numpy", "_operator", "minigrad")) and not isinstance(self.function, Guarded)
+        return is_given_code or not is_a_library
 
 
 class CheckFailed(BaseException):
@@ -114,11 +107,13 @@ def draw(method: str, *args: Any, **options: Any) -> Any:
     return getattr(generator(), method)(*args, **options)
 
 
-def without_dead_work(instructions: list[Instruction], results: Iterable[Variable]) -> list[Instruction]:
-    """Constants are folded and repeats are merged while tracing. This drops what nothing reads."""
+def without_dead_work(
+    instructions: list[Instruction], results: Iterable[Variable], given: Collection[Variable] = (), first: int = 0
+) -> list[Instruction]:
+    """The instructions that lead from what is given to the results, and the checks and draws from `first` on."""
     needed, kept = set(results), []
-    for instruction in reversed(instructions):
-        if instruction.out in needed or not instruction.is_movable:
-            needed.update(instruction.variables)
-            kept.append(instruction)
+    for position, each in reversed(list(enumerate(instructions))):
+        if each.out not in given and (each.out in needed or (position >= first and not each.is_movable)):
+            needed.update(each.variables)
+            kept.append(each)
     return kept[::-1]

@@ -94,9 +94,8 @@ def _make_a_loop(recording: Recording, stacks: tuple[Array, ...], longest: int) 
     ys = [_stack_of(y if type(y) is Variable else Variable(f"result{i}", y), longest) for i, y in enumerate(results)]
     lasts = [_twin(value if type(value) is Variable else old, f"last{i}") for i, (old, value) in enumerate(new.items())]
     step = Step(recording.instructions, [*new, *rows, *captured], [*new.values(), *results], len(new))
-    loop = Instruction(
-        run_loop, (step, length, False, tuple(starts), tuple(xs), tuple(captured)), {}, Variable("loop", ())
-    )
+    arguments = step, length, False, tuple(starts), tuple(xs), tuple(captured)
+    loop = Instruction(run_loop, arguments, {}, Variable("loop", ()))
     items = [Instruction(operator.getitem, (loop.out, i), {}, out) for i, out in enumerate([*lasts, *ys])]
 
     last_of = {value: last for value, last in zip(new.values(), lasts) if type(value) is Variable}

@@ -108,14 +108,12 @@ class MultiheadAttention(Module):
 
         is_joined = self.kdim == self.vdim == embed_dim
         self.in_proj_weight = started(init.xavier_uniform_, 3 * embed_dim, embed_dim) if is_joined else None
-        self.q_proj_weight, self.k_proj_weight, self.v_proj_weight = (
-            None if is_joined else started(init.xavier_uniform_, embed_dim, size)
-            for size in (embed_dim, self.kdim, self.vdim)
-        )
+        self.q_proj_weight = None if is_joined else started(init.xavier_uniform_, embed_dim, embed_dim)
+        self.k_proj_weight = None if is_joined else started(init.xavier_uniform_, embed_dim, self.kdim)
+        self.v_proj_weight = None if is_joined else started(init.xavier_uniform_, embed_dim, self.vdim)
         self.in_proj_bias = started(init.zeros_, 3 * embed_dim) if bias else None
-        self.bias_k, self.bias_v = (
-            started(init.xavier_normal_, 1, 1, embed_dim) if add_bias_kv else None for _ in "kv"
-        )
+        self.bias_k = started(init.xavier_normal_, 1, 1, embed_dim) if add_bias_kv else None
+        self.bias_v = started(init.xavier_normal_, 1, 1, embed_dim) if add_bias_kv else None
         self.out_proj = Linear(embed_dim, embed_dim, bias, dtype=dtype)
         if self.out_proj.bias is not None:
             init.zeros_(self.out_proj.bias)
@@ -141,9 +139,8 @@ class MultiheadAttention(Module):
             raise ShapeError(f"query, key and value need one batch size, but are {shapes}. Is batch_first right?")
 
         q, k, v = map(self._projected, inputs, range(3))
-        mask = self._mask(
-            attn_mask, key_padding_mask, is_causal, (*q.shape[:3], inputs[1].shape[1]), k.shape[2], q.dtype
-        )
+        scores = (*q.shape[:3], inputs[1].shape[1])
+        mask = self._mask(attn_mask, key_padding_mask, is_causal, scores, k.shape[2], q.dtype)
         weights, v = _weights_and_values(q, k, v, mask, False, None)
         weights = dropout(weights, self.dropout, self.training)
         output = self.out_proj((weights @ v).swapaxes(1, 2).reshape(inputs[0].shape))

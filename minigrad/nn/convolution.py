@@ -28,9 +28,8 @@ def _per_axis(name: str, value: Size, axes: int, low: int = 1) -> Shape:
 
 
 def _window(size: Size, stride: Size, dilation: Size, axes: int) -> Window:
-    return Window(
-        _per_axis("kernel_size", size, axes), _per_axis("stride", stride, axes), _per_axis("dilation", dilation, axes)
-    )
+    size, stride = _per_axis("kernel_size", size, axes), _per_axis("stride", stride, axes)
+    return Window(size, stride, _per_axis("dilation", dilation, axes))
 
 
 def _padding(padding: Size | str, window: Window) -> Padding:

@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from minigrad import ops, settings
 from minigrad.arrays import FLOATS, Shape
 from minigrad.autograd import Tensor, as_tensor
-from minigrad.errors import DataError, DTypeError, ShapeError
+from minigrad.errors import DataError, ShapeError
 from minigrad.nn import init
 from minigrad.nn.module import Module, Parameter
 from minigrad.ops import holds, plain
@@ -19,11 +19,7 @@ from minigrad.randomness import generator
 def as_float(data: Any) -> Tensor:
     """Data as a float Tensor: float32 and float64 stay, and whole numbers become float64."""
     tensor = data if isinstance(data, Tensor) else as_tensor(data)
-    if tensor.dtype in FLOATS:
-        return tensor
-    if tensor.dtype.kind == "c":
-        raise DTypeError("The data is complex. Pass its real and imaginary parts as separate numbers.")
-    return tensor.astype(np.float64)
+    return tensor if tensor.dtype in FLOATS else as_tensor(tensor, np.float64)
 
 
 def uniform_parameter(shape: Shape, inputs: int, dtype: Any) -> Parameter:

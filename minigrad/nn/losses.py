@@ -257,9 +257,8 @@ class BCEWithLogitsLoss(_WeightedLoss):
         self.register_buffer("pos_weight", pos_weight)
 
     def forward(self, logits: Any, target: Any) -> Tensor:
-        return binary_cross_entropy_with_logits(
-            logits, target, self.weight, reduction=self.reduction, pos_weight=self.pos_weight
-        )
+        options: dict[str, Any] = {"reduction": self.reduction, "pos_weight": self.pos_weight}
+        return binary_cross_entropy_with_logits(logits, target, self.weight, **options)
 
 
 class NLLLoss(_WeightedLoss):
@@ -270,9 +269,8 @@ class NLLLoss(_WeightedLoss):
         self.ignore_index = ignore_index
 
     def forward(self, log_probabilities: Any, target: Any) -> Tensor:
-        return nll_loss(
-            log_probabilities, target, self.weight, ignore_index=self.ignore_index, reduction=self.reduction
-        )
+        options: dict[str, Any] = {"ignore_index": self.ignore_index, "reduction": self.reduction}
+        return nll_loss(log_probabilities, target, self.weight, **options)
 
 
 class CrossEntropyLoss(_WeightedLoss):
@@ -286,11 +284,5 @@ class CrossEntropyLoss(_WeightedLoss):
         self.label_smoothing = settings.number("label_smoothing", label_smoothing, 0, 1)
 
     def forward(self, logits: Any, target: Any) -> Tensor:
-        return cross_entropy(
-            logits,
-            target,
-            self.weight,
-            ignore_index=self.ignore_index,
-            reduction=self.reduction,
-            label_smoothing=self.label_smoothing,
-        )
+        options: dict[str, Any] = {"ignore_index": self.ignore_index, "reduction": self.reduction}
+        return cross_entropy(logits, target, self.weight, label_smoothing=self.label_smoothing, **options)

@@ -270,22 +270,42 @@ def _outline(module: Module, within: tuple[int, ...], counts: bool = False) -> s
     return f"{type(module).__name__}(\n  {body}\n)"
 
 
-class Sequential(Module):
+class Container(Module):
+    """Holds layers in a list or a dict, and lets their positions or keys serve as their names."""
+
+    _layers: Any
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in vars(self).get("_layers", ()):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return self._layers[name]
+
+    def _attributes(self) -> Iterable[tuple[str, Any]]:
+        others = [item for item in super()._attributes() if item[0] != "_layers"]
+        return [*others, *(tree.branches(self._layers) or ())]
+
+    def __len__(self) -> int:
+        return len(self._layers)
+
+
+class Sequential(Container):
     """Calls its layers in turn. Pass them one by one, or as a dict to name them."""
+
+    _layers: dict[str, Any]
 
     def __init__(self, *layers: Callable[..., Any] | Mapping[str, Callable[..., Any]]) -> None:
         named = layers[0].items() if len(layers) == 1 and isinstance(layers[0], Mapping) else enumerate(layers)
         self._layers = {str(name): _checked_layer(layer) for name, layer in named}
 
     def forward(self, x: Any) -> Tensor:
-        for layer in self._layers.values():
-            x = layer(x)
+        try:
+            for layer in self._layers.values():
+                x = layer(x)
+        except Exception as error:
+            if type(x) is tuple:
+                error.add_note("This layer got a tuple, as from a GRU. Put `lambda pair: pair[0]` before it.")
+            raise
         return x  # type: ignore[no-any-return]
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in vars(self).get("_layers", ()):
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return self._layers[name]
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self).get("_layers", ()):
@@ -297,9 +317,6 @@ class Sequential(Module):
             )
         else:
             super().__setattr__(name, value)
-
-    def _attributes(self) -> Iterable[tuple[str, Any]]:
-        return [*(item for item in super()._attributes() if item[0] != "_layers"), *self._layers.items()]
 
     @overload
     def __getitem__(self, key: int | str) -> Any: ...
@@ -322,9 +339,6 @@ class Sequential(Module):
 
     def _name(self, key: int | str) -> str:
         return key if isinstance(key, str) else list(self._layers)[key]
-
-    def __len__(self) -> int:
-        return len(self._layers)
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._layers.values())

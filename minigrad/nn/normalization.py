@@ -90,10 +90,8 @@ def batch_norm(
         raise ShapeError(f"Batch norm expects (batch, channels, ...), but got shape {x.shape}.")
     channels, axes, eps = x.shape[1:2], (0, *range(2, x.ndim)), settings.number("eps", eps, low=0)
     weight, bias = _shaped("weight", weight, channels, x), _shaped("bias", bias, channels, x)
-    mean, variance = (
-        _shaped("running_mean", running_mean, channels, x),
-        _shaped("running_var", running_var, channels, x),
-    )
+    mean = _shaped("running_mean", running_mean, channels, x)
+    variance = _shaped("running_var", running_var, channels, x)
     if training:
         samples = x.size // x.shape[1]
         if samples < 2:

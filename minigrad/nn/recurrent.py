@@ -53,10 +53,9 @@ class _Recurrent(Module):
             return tuple([as_tensor(np.zeros(shape, x.dtype)) for shape in shapes])
         if len(shapes) == 2 and not (isinstance(given, tuple | list) and len(given) == 2):
             raise ShapeError(f"{type(self).__name__}'s state is a pair: pass (h, c).")
-        parts = (given,) if len(shapes) == 1 else given
-        state = tuple(
-            [as_tensor(np.zeros(shape) if part is None else part, x.dtype) for part, shape in zip(parts, shapes)]
-        )
+        parts = [given] if len(shapes) == 1 else given
+        parts = [np.zeros(shape) if part is None else part for part, shape in zip(parts, shapes)]
+        state = tuple([as_tensor(part, x.dtype) for part in parts])
         for part, shape in zip(state, shapes):
             if part.shape != shape:
                 raise ShapeError(f"For input {x.shape}, {self} needs a state of shape {shape}, not {part.shape}.")
@@ -127,17 +126,14 @@ class _Layers(_Recurrent):
         dtype: Any = np.float32,
     ) -> None:
         super().__init__(input_size, hidden_size)
-        self.num_layers, self.dropout = (
-            settings.count("num_layers", num_layers),
-            settings.number("dropout", dropout, 0, 1),
-        )
+        self.num_layers = settings.count("num_layers", num_layers)
+        self.dropout = settings.number("dropout", dropout, 0, 1)
         self.batch_first, self.bidirectional = bool(batch_first), bool(bidirectional)
         outputs = self.proj_size or hidden_size
         for layer in range(num_layers):
             for suffix in self._suffixes(layer):
-                self._add_weights(
-                    suffix, outputs * (1 + self.bidirectional) if layer else input_size, outputs, bias, dtype
-                )
+                inputs = outputs * (1 + self.bidirectional) if layer else input_size
+                self._add_weights(suffix, inputs, outputs, bias, dtype)
                 if self.proj_size:
                     setattr(self, f"weight_hr{suffix}", uniform_parameter((outputs, hidden_size), hidden_size, dtype))
 

@@ -59,11 +59,8 @@ def _cross(a: Array, b: Array, axisa: int = -1, axisb: int = -1, axisc: int = -1
         raise UnsupportedError(
             "np.cross on Tensors takes vectors of length 3. In a plane, write a[0] * b[1] - a[1] * b[0]."
         )
-    parts = [
-        a[..., i : i + 1] * b[..., j : j + 1] - a[..., j : j + 1] * b[..., i : i + 1]
-        for i, j in ((1, 2), (2, 0), (0, 1))
-    ]
-    return moveaxis(np.concatenate(parts, -1), -1, axisc)
+    following, last = [1, 2, 0], [2, 0, 1]
+    return moveaxis(copy(a[..., following] * b[..., last] - a[..., last] * b[..., following]), -1, axisc)
 
 
 @implements(np.tensordot)

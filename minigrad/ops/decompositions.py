@@ -1,11 +1,13 @@
 """Eigenvalues, singular values, QR, and the least-squares solutions that come from them."""
 
-from typing import Any, NamedTuple
+from collections import namedtuple
+from typing import Any
 
 import numpy as np
 
 from minigrad.arrays import Array
 from minigrad.errors import KinkError, SettingError, ShapeError, UnsupportedError
+from minigrad.ops.elementwise import cast
 from minigrad.ops.index import diagonal
 from minigrad.ops.matrices import into_lower_triangle, solve_upper
 from minigrad.ops.op import op
@@ -13,25 +15,13 @@ from minigrad.ops.operand import as_array, plain
 from minigrad.ops.registry import implements
 from minigrad.ops.stand_in import holds
 
-
-class EighResult(NamedTuple):
-    eigenvalues: Any
-    eigenvectors: Any
-
-
-class SVDResult(NamedTuple):
-    U: Any
-    S: Any
-    Vh: Any
-
-
-class QRResult(NamedTuple):
-    Q: Any
-    R: Any
+EighResult = namedtuple("EighResult", ["eigenvalues", "eigenvectors"])
+SVDResult = namedtuple("SVDResult", ["U", "S", "Vh"])
+QRResult = namedtuple("QRResult", ["Q", "R"])
 
 
 def _rounding(values: Array) -> Array:
-    """How far rounding can move these eigenvalues or singular values."""
+    """How far rounding can move values that were computed together, along the last axis."""
     largest = np.maximum.reduce(abs(plain(values)), -1, keepdims=True, initial=0)
     return largest * (8 * values.shape[-1] ** 0.5 * float(np.finfo(values.dtype).eps))
 
@@ -141,7 +131,7 @@ def _qr_rule(g: Any, out: Any, a: Array, *, mode: str) -> Array:
         raise KinkError('The columns that complete Q are not unique, so they have no gradient. Pass mode="reduced".')
     (q, g_q), (r, g_r) = ((each, _or_zeros(share, each)) for each, share in zip(out, g))
     q, g_q, r, g_r = q[..., :count], g_q[..., :count], r[..., :count, :count], g_r[..., :count, :]
-    if not holds(abs(pivots := diagonal(plain(r), 0, -2, -1)) > _rounding(pivots)):
+    if not holds(abs(diagonal(plain(r), 0, -2, -1)) > _rounding(r.mT)[..., 0]):  # Each beside its own column.
         raise KinkError("The columns of this matrix are not independent, so its QR is not unique and has no gradient.")
     # In a wide matrix, the first columns alone decide Q, and the rest of R is Q.T times the others.
     g_q = g_q + a[..., count:] @ g_r[..., count:].mT
@@ -199,13 +189,16 @@ def _lstsq(a: Array, b: Array, rcond: float | None = None) -> tuple[Array, ...]:
     a, b = as_array(a), as_array(b)
     if a.ndim < 2 or not b.ndim or b.shape[-min(b.ndim, 2)] != a.shape[-2]:
         raise ShapeError(f"lstsq needs a row of b for each row of a, but got shapes {a.shape} and {b.shape}.")
-    a = a.astype(np.result_type(a.dtype, b.dtype, 1.0), copy=False)
-    precision = float(np.finfo(a.dtype).eps)
-    cutoff = _default_cutoff(a) if rcond is None else rcond if 0 < rcond < 1 else precision
-    columns = b if b.ndim > 1 else b[:, None]
-    x, sizes = pinv(a, cutoff=cutoff) @ columns, singular_values(a)
+    dtype = np.result_type(a.dtype, b.dtype, 1.0)
+    a = cast(a, np.result_type(dtype, np.float64))  # As in NumPy. In float32, ordinary fits would lose their rank.
+    cutoff = _default_cutoff(a) if rcond is None else rcond if 0 < rcond < 1 else float(np.finfo(float).eps)
+    columns, inverse, sizes = b if b.ndim > 1 else b[:, None], pinv(a, cutoff=cutoff), singular_values(a)
+    x = inverse @ columns
+    for _ in range(2):  # Each correction is 0 but for rounding, so it needs no gradient.
+        x = x + plain(inverse) @ (plain(columns) - plain(a) @ plain(x))
     rank = np.sum(plain(sizes) > cutoff * plain(sizes)[..., :1], -1).astype(np.int32)
-    errors = a @ x - columns
-    residuals = np.sum(np.real(errors * np.conjugate(errors)), -2)
-    has_residuals = a.shape[-2] > a.shape[-1] and holds(rank == a.shape[-1])
-    return x if b.ndim > 1 else x[..., 0], residuals if has_residuals else residuals[..., :0], rank, sizes
+    errors, (rows, unknowns), real = a @ x - columns, a.shape[-2:], np.finfo(dtype).dtype
+    residuals = cast(np.sum(np.real(errors * np.conjugate(errors)), -2), real)
+    if rows <= unknowns or (not holds(rank == unknowns) and holds(rank < unknowns)):
+        residuals = residuals[..., :0]
+    return cast(x if b.ndim > 1 else x[..., 0], dtype), residuals, rank, cast(sizes, real)

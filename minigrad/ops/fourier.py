@@ -1,6 +1,5 @@
 """np.fft. Each transform is linear, so its rule is the transposed transform. The rest are made of the first four."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -35,9 +34,7 @@ def _transform(function: Function, transposed: Function) -> Op:
     forward.__name__ = function.__name__
     declared = op(complex=True)(forward)
     declared.defvjp(rule)
-    register(
-        function, functools.wraps(forward)(lambda a, n=None, axis=-1, norm=None: declared(a, n=n, axis=axis, norm=norm))
-    )
+    register(function, lambda a, n=None, axis=-1, norm=None: declared(a, n=n, axis=axis, norm=norm))
     return declared
 
 

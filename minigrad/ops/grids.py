@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from minigrad import settings
 from minigrad.arrays import Array
 from minigrad.errors import SettingError, ShapeError
 from minigrad.ops.elementwise import cast
@@ -105,6 +106,6 @@ convolve.defvjp(
 @implements(np.convolve)
 def _convolve(a: Array, v: Array, mode: str = "full") -> Array:
     long, short = sorted([np.atleast_1d(as_array(a)), np.atleast_1d(as_array(v))], key=len, reverse=True)
-    if mode != "same":
+    if settings.choice("mode", mode, ("full", "same", "valid")) != "same":
         return convolve(long, short, mode=mode)
     return convolve(long, short, mode="full")[(len(short) - 1) // 2 :][: len(long)]

@@ -74,11 +74,17 @@ def cofactors(a: Array) -> Array:
         determinant = np.linalg.det(a)[..., None, None]
         if np.all(abs(determinant) >= np.finfo(a.dtype).tiny) and np.isfinite(found := determinant * inv(a).mT).all():
             return found
-    if not np.isfinite(a).all():
-        return np.full_like(a, np.nan)
+    # An SVD is accurate only beside the largest element, so first bring each row and column to a size near 1.
+    is_finite = np.isfinite(a).all((-2, -1), keepdims=True)
+    a, exponents = np.where(is_finite, a, 0), 0
+    for axis in (-1, -2):
+        largest = abs(a).max(axis, keepdims=True)
+        own = np.where(largest > 0, np.frexp(largest)[1], -10_000)  # A row of zeros makes all the others' cofactors 0.
+        a, exponents = np.ldexp(a, -own), exponents + own.sum((-2, -1), keepdims=True) - own
     u, sizes, vh = np.linalg.svd(a)
     others = np.moveaxis(product_of_others(np.moveaxis(sizes, -1, 0)), 0, -1)
-    return np.sign(np.linalg.det(u @ vh))[..., None, None] * (u * others[..., None, :]) @ vh
+    scaled = np.sign(np.linalg.det(u @ vh))[..., None, None] * (u * others[..., None, :]) @ vh
+    return np.where(is_finite, np.ldexp(scaled, exponents), np.nan)
 
 
 def _cofactors_rule(g: Array, out: Array, a: Array) -> Array:

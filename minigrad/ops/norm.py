@@ -78,7 +78,7 @@ def _std(
 @implements(np.linalg.norm)
 def _norm(x: Array, ord: Any = None, axis: Axis = None, keepdims: bool = False) -> Array:
     if ord in (2, -2, "nuc") and len(axes := axes_of(x, axis)) == 2:
-        sizes = singular_values(moveaxis(x, axes, (-2, -1)))
+        sizes = abs(singular_values(moveaxis(x, axes, (-2, -1))))  # So that a 0 among them has the gradient 0.
         size = sum(sizes, axis=-1) if ord == "nuc" else _extreme(sizes, ord, (-1,), False)
         return across(size, x, axes) if keepdims else size
     if x.dtype.kind != "f":

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 from numpy import ndarray
 
-from minigrad.arrays import Array, Settings, to_array
+from minigrad.arrays import Array, Settings, in_type, to_array
 from minigrad.ops.stand_in import StandIn
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ def owned(data: Any, dtype: Any = None) -> Array:
         array = data.snapshot()
     else:
         return to_array(data, dtype)
-    return array if dtype is None or array.dtype == dtype else array.astype(dtype)
+    return array if dtype is None or array.dtype == dtype else in_type(array, dtype)
 
 
 def as_array(value: Any) -> Array:

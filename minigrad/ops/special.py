@@ -30,8 +30,8 @@ polygamma.defvjp(None, lambda g, out, n, x: g * polygamma(n + 1, x))
 
 
 def _log_beta_slope(a: Array, b: Array, out: Array) -> Array:
-    a, b = cast(a, out.dtype), cast(b, out.dtype)
-    return special.psi(a) - special.psi(a + b)
+    a, b = cast(a, np.dtype(float)), cast(b, np.dtype(float))  # For a large a, the two terms nearly cancel.
+    return cast(special.psi(a) - special.psi(a + b), out.dtype)
 
 
 _rules(special.gamma, lambda g, out, x: g * out * special.psi(x))
@@ -55,7 +55,16 @@ def hazard(x: Array) -> Array:
     return (_ERF_SLOPE * _ROOT_HALF) / special.erfcx(x * -_ROOT_HALF)
 
 
-hazard.defvjp(lambda g, out, x: -g * out * (x + out))
+def _hazard_rule(g: Array, out: Array, x: Array) -> Array:
+    """Far to the left x + out loses its digits. There it is the continued fraction 1 / (t + 2 / (t + ...)), t = -x."""
+    is_far = plain(x) < -10
+    fraction = t = np.where(is_far, -x, 10)
+    for n in range(16, 1, -1):
+        fraction = t + n / fraction
+    return -g * out * np.where(is_far, 1 / fraction, x + out)
+
+
+hazard.defvjp(_hazard_rule)
 
 _rules(special.erf, lambda g, out, x: g * np.exp(-x * x) * _ERF_SLOPE)
 _rules(special.erfc, lambda g, out, x: g * np.exp(-x * x) * -_ERF_SLOPE)

@@ -62,9 +62,8 @@ def _cov(
     dtype = np.result_type(*[each.dtype for each in tables], np.float64) if dtype is None else np.dtype(dtype)
     x = np.concatenate([np.atleast_2d(each if rowvar else each.T) for each in as_inexact(*tables, dtype=dtype)])
     real = np.finfo(dtype).dtype
-    counts, reliability = (
-        np.ones(x.shape[1], real) if w is None else cast(as_array(w), real) for w in (fweights, aweights)
-    )
+    counts = np.ones(x.shape[1], real) if fweights is None else cast(as_array(fweights), real)
+    reliability = np.ones(x.shape[1], real) if aweights is None else cast(as_array(aweights), real)
     if not counts.shape == reliability.shape == x.shape[1:]:
         raise ShapeError(f"np.cov needs one weight for each of the {x.shape[1]} observations.")
     if not holds((plain(counts) >= 0) & (plain(counts) % 1 == 0) & (plain(reliability) >= 0)):
@@ -98,9 +97,8 @@ def _nan_to_num(x: Array, copy: bool = True, nan: Any = 0.0, posinf: Any = None,
         return x.copy()
     limit, values = np.finfo(x.dtype).max, plain(x)
     for is_there, new in ((values != values, nan), (values == np.inf, posinf), (values == -np.inf, neginf)):
-        x = np.where(
-            is_there, cast(as_array(new), x.dtype) if new is not None else np.where(values > 0, limit, -limit), x
-        )
+        new = np.where(values > 0, limit, -limit) if new is None else cast(as_array(new), x.dtype)
+        x = np.where(is_there, new, x)
     return x
 
 

@@ -1,5 +1,7 @@
 """Schedules. Call `step()` after each epoch, and they set the optimizer's learning rate for the next."""
 
+import functools
+import inspect
 import math
 from abc import ABCMeta
 from collections.abc import Callable, Mapping
@@ -19,6 +21,11 @@ class _SetsTheFirstRate(ABCMeta):
         if type(schedule).get_lr is not LRScheduler.get_lr:
             schedule.optimizer.lr = schedule.get_lr()
         return schedule
+
+    @property
+    def __signature__(cls: Any) -> inspect.Signature:
+        """So that `help` shows a schedule's settings, and not the arguments of the method above."""
+        return inspect.signature(functools.partial(cls.__init__, None))
 
 
 class LRScheduler(Stateful, metaclass=_SetsTheFirstRate):
@@ -126,9 +133,9 @@ class ReduceLROnPlateau(LRScheduler):
         margin = better * self.threshold
         needed = self.best * (1 + margin) if self.threshold_mode == "rel" else self.best + margin
         self.last_epoch += 1
-        self.best, self.num_bad_epochs = (
-            (value, 0) if better * value > better * needed else (self.best, self.num_bad_epochs + 1)
-        )
+        self.num_bad_epochs += 1
+        if better * value > better * needed:
+            self.best, self.num_bad_epochs = value, 0
         if self.cooldown_counter:
             self.cooldown_counter, self.num_bad_epochs = self.cooldown_counter - 1, 0
         if self.num_bad_epochs > self.patience:

@@ -74,9 +74,10 @@ class _Problem:
 
     def _gradient(self, value: Any, create_graph: bool = False) -> Any:
         """With 0 for a parameter that the value does not depend on."""
-        everything = value + sum((each * 0).sum() for each in self.params)
-        parts: Any = grad(everything, self.params, create_graph=create_graph)
-        return np.concatenate(parts, None)
+        parts: Any = grad(value, self.params, create_graph=create_graph, allow_unused=True)
+        if all(part is None for part in parts):
+            raise GraphError("The closure's loss was not computed from these parameters. Does it use another model?")
+        return np.concatenate([np.zeros_like(p) if g is None else g for g, p in zip(parts, self.params)], None)
 
     def loss(self, vector: Array) -> float:
         return float(self._loss_at(vector, may_be_infinite=True).item())

@@ -119,9 +119,8 @@ class Optimizer(Stateful):
             raise StateError("\n  ".join([f"This state does not fit {type(self).__name__}:", *problems]))
         values = {name: self._checked(name, _copied(value)) for name, value in saved["settings"].items()}
         states = [{name: _copied(value) for name, value in each.items()} for each in saved["state"]]
-        vars(self).update(
-            values, lr=_rate(values["lr"]), steps=settings.count("steps", saved["steps"], 0), state=states
-        )
+        steps = settings.count("steps", saved["steps"], 0)
+        vars(self).update(values, lr=_rate(values["lr"]), steps=steps, state=states)
 
     def _misfits(self, state: State, shape: Shape) -> list[str]:
         """The entries of a saved state that cannot belong to a parameter of this shape."""

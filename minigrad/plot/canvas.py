@@ -67,13 +67,8 @@ def legend(ax: Axes) -> None:
         return
     size = 0.87 * font_of(ax)
     spec: Any = ax.get_subplotspec()  # A colour bar has narrowed the axes, but only until the figure is laid out.
-    room = (
-        (spec.get_position(ax.figure) if spec else ax.get_position()).width
-        * ax.figure.bbox.width
-        / ax.figure.dpi
-        * 72
-        / size
-    )  # In letter heights.
+    share = (spec.get_position(ax.figure) if spec else ax.get_position()).width
+    room = share * ax.figure.bbox.width / ax.figure.dpi * 72 / size  # In letter heights.
     handles.sort(key=lambda handle: isinstance(handle, Line2D) and handle.get_color() == "k")  # Black marks go last.
     widths = [3 + 0.55 * len(str(handle.get_label())) for handle in handles]
     fitting = [n for n in range(1, len(widths) + 1) if sum(map(max, np.array_split(widths, n))) <= room]

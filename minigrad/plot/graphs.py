@@ -49,9 +49,8 @@ def graph(output: Tensor, names: Mapping[str, Tensor] | Module | None = None, *,
     ax.set(xlim=(0, width), ylim=(height, 0), aspect="equal")
     ax.set_axis_off()
     ax.figure.draw_without_rendering()  # type: ignore[union-attr]
-    font_size = (
-        ax.get_window_extent().width / ax.figure.dpi * 72 / width
-    )  # One unit of the axes is one letter's height.
+    # One unit of the axes is one letter's height.
+    font_size = ax.get_window_extent().width / ax.figure.dpi * 72 / width
     for box in boxes:
         for source in box.inputs:
             _draw_edge(ax, source, box, font_size)
@@ -87,9 +86,8 @@ def _draw_edge(ax: Axes, source: Box, box: Box, font_size: float) -> None:
         points += [(turn, landing - 1), (turn, landing), (turn - side, landing), end]
         path = Path(points, [Path.MOVETO, *[Path.LINETO, Path.CURVE3, Path.CURVE3] * 2, Path.LINETO])
     style = "-|>" if box.lines else "-"
-    ax.add_patch(
-        FancyArrowPatch(path=path, arrowstyle=style, mutation_scale=1.3 * font_size, color="0.3", lw=font_size / 10)
-    )
+    arrow = FancyArrowPatch(path=path, arrowstyle=style, mutation_scale=1.3 * font_size, color="0.3", lw=font_size / 10)
+    ax.add_patch(arrow)
 
 
 def _boxes(nodes: list[Node], named: Mapping[str, Tensor]) -> list[Box]:
@@ -139,7 +137,4 @@ def _cells(value: Any) -> list[list[str]]:
     numbers = np.reshape(value, shape if len(shape) == 2 else long_axes if len(long_axes) == 2 else (1, -1))
     if max(numbers.shape) > 8:
         return [[f"shape {shape}"]]
-    return [
-        [f"{number + 0:.3g}" if abs(number) >= 0.1 else f"{number + 0:.2g}" for number in row]
-        for row in numbers.tolist()
-    ]
+    return [[f"{x + 0:.3g}" if abs(x) >= 0.1 else f"{x + 0:.2g}" for x in row] for row in numbers.tolist()]

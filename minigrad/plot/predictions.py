@@ -88,9 +88,8 @@ def decision_boundary(
         if lead.min() < 0 < lead.max():
             ax.contour(across, up, lead, [0], colors="k", linewidths=1.5)
         size, (first, second) = 110 if len(points) < 20 else 36, points[labels == name].T
-        ax.scatter(
-            first, second, s=size, edgecolors="w", linewidths=0.6, label=f"{name:g}", gid="legend", zorder=3, **style
-        )
+        style |= {"edgecolors": "w", "linewidths": 0.6, "zorder": 3}
+        ax.scatter(first, second, s=size, label=f"{name:g}", gid="legend", **style)
     ax.plot([], [], "k", label=boundary, gid="legend")
     canvas.label(ax, *column_names(x) or ("x₁", "x₂"))
     canvas.legend(ax)

@@ -78,9 +78,8 @@ def loss_surface(
     style = canvas.next_style(ax)
     if has_descent:
         options = style if len(path) <= 60 else {"color": style["color"]}
-        ax.plot(
-            *path.T, markersize=4, lw=2 if len(path) <= 200 else 1.3, label=label or "descent", gid="legend", **options
-        )
+        width = 2 if len(path) <= 200 else 1.3
+        ax.plot(*path.T, markersize=4, lw=width, label=label or "descent", gid="legend", **options)
         first = "" if any(line.get_label() == "start" for line in ax.lines) else "legend"
         ax.plot(*path[0], "ko", fillstyle="none", markersize=11, label="start", gid=first)
     if path is not None:
@@ -184,10 +183,8 @@ def _lowest_near(point: Array, height: Height, limits: Array, step: Array) -> Ar
         nearby = [np.clip(point + step * move, *limits.T) for move in itertools.product((-1, 0, 1), repeat=2)]
         h = np.array([height(*each.tolist()) for each in nearby]).reshape(3, 3)
         with np.errstate(all="ignore"), contextlib.suppress(np.linalg.LinAlgError):
-            mixed, slope = (
-                (h[2, 2] + h[0, 0] - h[0, 2] - h[2, 0]) / 4,
-                [(h[2, 1] - h[0, 1]) / 2, (h[1, 2] - h[1, 0]) / 2],
-            )
+            mixed = (h[2, 2] + h[0, 0] - h[0, 2] - h[2, 0]) / 4
+            slope = [(h[2, 1] - h[0, 1]) / 2, (h[1, 2] - h[1, 0]) / 2]
             bend = [[h[2, 1] + h[0, 1] - 2 * h[1, 1], mixed], [mixed, h[1, 2] + h[1, 0] - 2 * h[1, 1]]]
             nearby.append(np.clip(point - step * np.nan_to_num(np.linalg.solve(bend, slope)), *limits.T))
         heights = np.array([*h.ravel(), height(*nearby[-1].tolist())])[: len(nearby)]

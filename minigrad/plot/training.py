@@ -78,19 +78,11 @@ def gradient_flow(model: Module, *, label: str | None = None, ax: Axes | None = 
     sizes = np.array([np.hypot.reduce(g, initial=0) / math.sqrt(g.size) for g in map(np.concatenate, layers.values())])
     ax, places = canvas.axes(ax), np.arange(1, len(sizes) + 1)
     style = canvas.next_style(ax)
-    ax.plot(
-        places, np.where(sizes > 0, sizes, np.nan), lw=2, markersize=8, label=label or "gradient", gid="legend", **style
-    )
+    heights = np.where(sizes > 0, sizes, np.nan)
+    ax.plot(places, heights, lw=2, markersize=8, label=label or "gradient", gid="legend", **style)
     for place in places[sizes == 0]:  # A log scale has no place for these.
-        ax.text(
-            place,
-            0.02,
-            "0",
-            color=style["color"],
-            size=canvas.font_of(ax),
-            ha="center",
-            transform=ax.get_xaxis_transform(),
-        )
+        font = {"color": style["color"], "size": canvas.font_of(ax)}
+        ax.text(place, 0.02, "0", ha="center", transform=ax.get_xaxis_transform(), **font)
     if sizes.any():
         ax.set_yscale("log")
     ax.set_xlim(0.5, max(len(line.get_xdata()) for line in ax.lines) + 0.5)  # type: ignore[arg-type]

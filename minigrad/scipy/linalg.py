@@ -21,11 +21,8 @@ def triangular_solve(a: Array, b: Array, *, lower: bool, unit_diagonal: bool) ->
     a, b = np.asarray(a), np.asarray(b)
     if a.ndim == b.ndim == 2 and b.size:  # SciPy's own wrapper takes longer than a small solve does.
         (solver,) = scipy.linalg.get_lapack_funcs(["trtrs"], (a, b))
-        x, zero_at = (
-            solver(a.T, b, not lower, 1, unit_diagonal)
-            if a.flags.c_contiguous
-            else solver(a, b, lower, 0, unit_diagonal)
-        )
+        flips = a.flags.c_contiguous  # LAPACK wants columns side by side, and would otherwise copy the matrix.
+        x, zero_at = solver(a.T if flips else a, b, lower != flips, flips, unit_diagonal)
         if zero_at:
             raise np.linalg.LinAlgError(f"The matrix is singular: its diagonal has a 0 in row {zero_at - 1}.")
         return x
@@ -83,16 +80,22 @@ def cho_solve(c_and_lower: tuple[Array, bool], b: Array, overwrite_b: bool = Fal
     """Solve a @ x = b, given `(np.linalg.cholesky(a), True)`."""
     c, lower = c_and_lower
     (b,) = as_inexact(b)
-    half = solve_triangular(
-        c, b[:, None] if b.ndim == 1 else b, "N" if lower else "C", lower, check_finite=check_finite
-    )
+    columns = b[:, None] if b.ndim == 1 else b
+    half = solve_triangular(c, columns, "N" if lower else "C", lower, check_finite=check_finite)
     x = solve_triangular(c, half, "C" if lower else "N", lower, check_finite=False)
     return x[..., 0] if b.ndim == 1 else x
 
 
 @op(complex=True)
 def matrix_exponential(a: Array) -> Array:
-    return scipy.linalg.expm(np.asarray(a))
+    a = np.asarray(a)
+    gaps = abs(np.diff(a.diagonal(0, -2, -1)))
+    if not np.any((gaps > 0) & (gaps < 0.01)):
+        return scipy.linalg.expm(a)
+    # SciPy's short cut for triangular matrices divides by these gaps. A block of its own makes any matrix look full.
+    padded = np.pad(a, [(0, 0)] * (a.ndim - 2) + [(2, 0)] * 2)
+    padded[..., 0, 1] = padded[..., 1, 0] = 1e-3
+    return scipy.linalg.expm(padded)[..., 2:, 2:].copy()
 
 
 def _matrix_exponential_rule(g: Array, out: Array, a: Array) -> Array:

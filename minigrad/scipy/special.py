@@ -23,16 +23,17 @@ def logsumexp(a: Array, axis: Axis = None, b: Array = None, keepdims: bool = Fal
     counts = plain(b) != 0
     top = np.maximum.reduce(np.where(counts, plain(a), -np.inf), axis, keepdims=True, initial=-np.inf)
     shift = keep(top, np.isfinite(top))
-    # A term whose weight is 0 still has a slope by that weight, unless it is too large to hold.
-    is_usable = counts | (plain(a) - shift < np.log(np.finfo(a.dtype).max))
+    # A term whose weight is 0 still has a slope by that weight. It stops at about the largest that a float holds.
+    limit, is_empty = int(np.log(np.finfo(a.dtype).max)), top == -np.inf
+    exponents = np.where(counts | (plain(a) - shift < limit), a - shift, limit)
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
         # The largest terms are added apart from the others, so that log1p can keep the digits of a small rest.
-        powers, is_top = np.exp(keep(a - shift, is_usable)), (plain(a) == top) & counts & np.isfinite(top)
+        powers, is_top = np.exp(exponents), (plain(a) == top) & counts & np.isfinite(top)
         excess = np.sum(b * np.where(is_top, np.expm1(keep(a - shift, is_top)), powers), axis, keepdims=True)
         weight = np.sum(b * is_top.astype(a.dtype), axis, keepdims=True)
         total, is_near_1 = weight + excess, (plain(weight) == 1) & (abs(plain(excess)) < 0.5)
-        size = np.where(is_near_1, 1, abs(total) if return_sign else total)
-        result = np.log(size) + np.log1p(keep(weight - 1 + excess, is_near_1)) + shift
+        size = np.where(is_near_1 | is_empty, 1, abs(total) if return_sign else total)
+        result = np.log(size) + np.log1p(keep(weight - 1 + excess, is_near_1)) + np.where(is_empty, top, shift)
     result, sign = (each if keepdims else np.squeeze(each, axis)[()] for each in (result, np.sign(plain(total))))
     return (result, sign) if return_sign else result
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from minigrad.arrays import Array
+from minigrad.arrays import Array, F
 from minigrad.errors import ShapeError, UnsupportedError
 from minigrad.ops import cast, plain
 from minigrad.ops.operand import as_operand
@@ -31,20 +31,33 @@ def _alike(*values: Array) -> list[Array]:
     return [cast(each, dtype) for each in operands]
 
 
+def _in_float64(formula: F) -> F:
+    """For a formula whose terms grow with its parameters and then cancel. The result has the arguments' dtype."""
+
+    @functools.wraps(formula)
+    def call(self: Any, *args: Array, **options: Array) -> Array:
+        given = _alike(*args, *options.values())
+        wide = [cast(each, np.dtype(float)) for each in given]
+        return cast(formula(self, *wide[: len(args)], **dict(zip(options, wide[len(args) :]))), given[0].dtype)
+
+    return call  # type: ignore[return-value]
+
+
 def _where(condition: Array, x: Array, otherwise: float) -> Array:
     """As np.where, and no work at all if the condition is one constant that is true."""
     return x if condition is np.True_ else np.where(condition, x, otherwise)
 
 
-def _inside(z: Array, low: float, high: float) -> tuple[Array, Array]:
-    """Whether z is in the support or NaN, and z with a harmless value elsewhere, so that its gradient there is 0."""
-    is_inside = ~((plain(z) < low) | (plain(z) > high) | np.isinf(plain(z)))
+def _inside(z: Array, a: Array, high: float, b: Array) -> tuple[Array, Array]:
+    """Whether z ** (a - 1) * (high - z) ** (b - 1) is above 0 or NaN. Elsewhere z is made harmless, with gradient 0."""
+    x = plain(z)
+    is_inside = ~((x < 0) | (x > high) | ((x == 0) & (plain(a) > 1)) | ((x == high) & (plain(b) > 1)))
     return is_inside, _where(is_inside, z, 0.5)
 
 
 def _finished(value: Array, *positives: Array) -> Array:
     for parameter in positives:
-        value = _where(plain(parameter) > 0, value, np.nan)
+        value = _where(np.greater(plain(parameter), 0), value, np.nan)
     return value[()] if type(value) is np.ndarray else value
 
 
@@ -92,13 +105,12 @@ class _Normal(_Continuous):
 class _StudentT(_Continuous):
     """Student's t distribution."""
 
+    @_in_float64
     def logpdf(self, x: Array, df: Array, loc: Array = 0, scale: Array = 1) -> Array:
-        x, df, loc, scale = _alike(x, df, loc, scale)
         squares, is_finite = np.square((x - loc) / scale), plain(df) != np.inf
         df = _where(is_finite, df, 1)
-        value = np.log1p(squares / df) * (df + 1) * -0.5 - (
-            special.betaln(df / 2, cast(0.5, df.dtype)) + np.log(df) / 2
-        )
+        log_of_total = special.betaln(df / 2, 0.5) + np.log(df) / 2
+        value = np.log1p(squares / df) * (df + 1) * -0.5 - log_of_total
         if is_finite is not np.True_:
             value = np.where(is_finite, value, squares * -0.5 - _LOG_ROOT_2PI)
         return _finished(value - np.log(scale), df)
@@ -107,9 +119,9 @@ class _StudentT(_Continuous):
 class _Gamma(_Continuous):
     """The gamma distribution, with shape `a`."""
 
+    @_in_float64
     def logpdf(self, x: Array, a: Array, loc: Array = 0, scale: Array = 1) -> Array:
-        x, a, loc, scale = _alike(x, a, loc, scale)
-        is_inside, z = _inside((x - loc) / scale, 0, np.inf)
+        is_inside, z = _inside((x - loc) / scale, a, np.inf, 2)
         value = special.xlogy(a - 1, z) - z - (special.gammaln(a) + np.log(scale))
         return _finished(_where(is_inside, value, -np.inf), a, scale)
 
@@ -125,9 +137,9 @@ class _ChiSquared(_Continuous):
 class _Beta(_Continuous):
     """The beta distribution."""
 
+    @_in_float64
     def logpdf(self, x: Array, a: Array, b: Array, loc: Array = 0, scale: Array = 1) -> Array:
-        x, a, b, loc, scale = _alike(x, a, b, loc, scale)
-        is_inside, z = _inside((x - loc) / scale, 0, 1)
+        is_inside, z = _inside((x - loc) / scale, a, 1, b)
         value = special.xlogy(a - 1, z) + special.xlog1py(b - 1, -z) - (special.betaln(a, b) + np.log(scale))
         return _finished(_where(is_inside, value, -np.inf), a, b, scale)
 
@@ -135,8 +147,8 @@ class _Beta(_Continuous):
 class _Poisson(_Distribution):
     """The Poisson distribution, with mean `mu`."""
 
+    @_in_float64
     def logpmf(self, k: Array, mu: Array, loc: Array = 0) -> Array:
-        k, mu, loc = _alike(k, mu, loc)
         k = plain(k) - plain(loc)  # A count changes only in jumps, so it has no gradient.
         is_a_count = ~((k < 0) | (np.floor(k) < k) | np.isinf(k))
         k = _where(is_a_count, k, 0)

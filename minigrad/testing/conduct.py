@@ -139,9 +139,8 @@ def float32_breakdown(point: Point) -> tuple[Fault | None, bool]:
     if not all((abs(x) < _ORDINARY).all() for x in results):
         return None, False
     cause = "an overflow, or a limit that float32 cannot hold: exp overflows from 89 on, and 1 - 1e-8 rounds to 1"
-    return Fault(
-        f"{part} is NaN or infinite in float32, though ordinary in float64", cause
-    ), part == "gradient" and bool(overflows)
+    fault = Fault(f"{part} is NaN or infinite in float32, though ordinary in float64", cause)
+    return fault, part == "gradient" and bool(overflows)
 
 
 def whole_fault(case: Case, point: Point) -> Fault | None:
@@ -152,15 +151,13 @@ def whole_fault(case: Case, point: Point) -> Fault | None:
     for each in module.modules():
         for key, value in vars(each).items():
             if type(value) is Tensor and value.requires_grad and value.is_leaf:
-                return Fault(
-                    f"attribute {key} requires a gradient, but is never trained or saved. Make it an nn.Parameter"
-                )
+                problem = "requires a gradient, but is never trained or saved"
+                return Fault(f"attribute {key} {problem}. Make it an nn.Parameter")
     case.subject.borrowed.reset(np.float32, case.state)
     outs = tree.leaves(module(*_arguments(case, np.float32), **case.keywords), Tensor)
     if case.subject.has_float32_parameters and any(out.dtype == np.float64 for out in outs):
-        return Fault(
-            "forward pass promotes float32 to float64", "a NumPy scalar, such as np.sqrt(n), or a float64 array"
-        )
+        cause = "a NumPy scalar, such as np.sqrt(n), or a float64 array"
+        return Fault("forward pass promotes float32 to float64", cause)
     return _compiled_fault(case, module)
 
 
@@ -186,11 +183,8 @@ def _compiled_fault(case: Case, module: Module) -> Fault | None:
         case.subject.borrowed.reset(np.float64, case.state)
         with drawing_from(np.random.default_rng(0)):
             outs = [function(*_arguments(case, np.float64)).numpy() for _ in range(2)]
-        return [
-            *outs,
-            *module.state_dict().values(),
-            *(p.grad.numpy() for p in module.parameters() if p.grad is not None),
-        ]
+        gradients = [p.grad.numpy() for p in module.parameters() if p.grad is not None]
+        return [*outs, *module.state_dict().values(), *gradients]
 
     try:
         agree = _are_equal(results(step), results(compile(step, backend="numpy")))

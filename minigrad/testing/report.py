@@ -40,21 +40,15 @@ def of(failure: Failure, others: Sequence[Failure], order: int, rtol: float) -> 
     given = [f"input:    {name} = {_shortened(text)}" for name, text in zip(case.arguments.names, code)]
     given += [f"setting:  {name} = {value!r}" for name, value in case.settings.items()]
     if subject.module is not None:
-        given += [
-            f"mode:     {'train' if variation.training else 'eval'}"
-            + ", buffers and parameters moved" * variation.moves_state
-        ]
+        moved = ", buffers and parameters moved" if variation.moves_state else ""
+        given.append(f"mode:     {'train' if variation.training else 'eval'}{moved}")
     code = [f"st.just({text})" if text.startswith("(") else text for text in code]
     options = {"settings": case.settings, "order": order > 1 and order, "rtol": rtol}
     code += [f"{name}={value!r}" for name, value in options.items() if value] + [f"seed={case.seed}"]
     code += [f"oracle={name_of(subject.oracle, 'oracle')}"] if subject.oracle else []
     call = "check_module(module" if subject.module is not None else f"check_gradients({subject.name}"
-    lines = [
-        f"{subject.name}: the {failure.headline}.",
-        *given,
-        *details,
-        f"to reproduce:\n    {call}, {', '.join(code)})",
-    ]
+    reproduction = f"to reproduce:\n    {call}, {', '.join(code)})"
+    lines = [f"{subject.name}: the {failure.headline}.", *given, *details, reproduction]
     return "\n  ".join(lines)
 
 
@@ -128,8 +122,6 @@ def _ratio_cause(mismatch: Mismatch, others: Sequence[Mismatch]) -> str | None:
     where = ", for some inputs only" if is_sometimes_right else ""
     if ratio == 0:
         return f"the gradient is 0{where}: a missing term, or a path cut by detach()"
-    return (
-        f"sign flipped{where}"
-        if abs(ratio + 1) < 1e-4
-        else f"constant factor: found is {ratio:.6g} times expected{where}"
-    )
+    if abs(ratio + 1) < 1e-4:
+        return f"sign flipped{where}"
+    return f"constant factor: found is {ratio:.6g} times expected{where}"

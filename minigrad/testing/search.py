@@ -156,9 +156,8 @@ class Search:
         verdicts = self._all_verdicts()
         # If a function overflows in float64 too, as 1 / (1 + exp(-x)) does, float32 is not to blame.
         has_a_limit = any(verdict.overflows for verdict in verdicts)
-        failures = self.failures or [
-            v.in_float32 for v in verdicts if v.in_float32 and not (has_a_limit and v.is_excusable)
-        ]
+        in_float32 = [v.in_float32 for v in verdicts if v.in_float32 and not (has_a_limit and v.is_excusable)]
+        failures = self.failures or in_float32
         if not failures:
             return None
         failure = min(reversed(failures), key=report.size)

@@ -77,9 +77,8 @@ def arrays(draw: st.DrawFn, shape: Shapes | None = None, low: float | None = Non
 def broadcastable_shapes(draw: st.DrawFn, count: int = 2, full: Shapes | None = None) -> tuple[Shape, ...]:
     """Shapes that broadcast together."""
     shape = full if isinstance(full, tuple) else draw(shapes(1) if full is None else full)
-    forms = [
-        form[start:] for form in itertools.product(*[(1, side) for side in shape]) for start in range(len(shape) + 1)
-    ]
+    with_ones = itertools.product(*[(1, side) for side in shape])
+    forms = [form[start:] for form in with_ones for start in range(len(shape) + 1)]
     return tuple(draw(st.sampled_from([*dict.fromkeys(forms), shape, shape])) for _ in range(count))
 
 
@@ -126,9 +125,7 @@ def _any_arguments(draw: st.DrawFn, count: int, broadcast: bool) -> tuple[Any, .
     if layout == "chain":  # As for a matrix product. The sides differ, so these cannot broadcast by accident.
         sides = draw(st.permutations([2, 3, 4]))
         return draw(arrays_like(*[(sides[i % 3], sides[(i + 1) % 3]) for i in range(count)]))
-    each_shape = (
-        draw(broadcastable_shapes(count))
-        if layout == "broadcast"
-        else [draw(_LONG if draw(st.integers(0, 5)) == 5 else shapes())] * count
-    )
+    if layout == "broadcast":
+        return draw(arrays_like(*draw(broadcastable_shapes(count))))
+    each_shape = [draw(_LONG if draw(st.integers(0, 5)) == 5 else shapes())] * count
     return draw(arrays_like(*each_shape))

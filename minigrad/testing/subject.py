@@ -123,9 +123,8 @@ class Case:
         oracle = self.subject.oracle
         if oracle is None:
             return None
-        result = oracle(
-            *self.arguments.replaced([]), **{k: v for k, v in self.keywords.items() if k in parameters_of(oracle)}
-        )
+        keywords = {name: value for name, value in self.keywords.items() if name in parameters_of(oracle)}
+        result = oracle(*self.arguments.replaced([]), **keywords)
         shapes = [x.shape for x in self.arguments.arrays.values()]
         is_sequence = type(result) is tuple or (isinstance(result, tuple | list) and len(shapes) > 1)
         found = [to_array(g, float) for g in (result if is_sequence and len(result) == len(shapes) else [result])]

@@ -42,14 +42,11 @@ class Variation:
         """This variation with one thing put back, and what to say if a bug goes away with it."""
         for name in self.tried_settings:
             others = {key: value for key, value in self.tried_settings.items() if key != name}
-            yield (
-                f"a rule mishandles the setting {name}, as it is right with the default",
-                replace(self, tried_settings=others),
-            )
+            cause = f"a rule mishandles the setting {name}, as it is right with the default"
+            yield cause, replace(self, tried_settings=others)
         if self.transposes_inputs or self.transposes_upstream:
-            cause = (
-                "a rule depends on memory order, as it is right in C order. Look for ravel('K') or a write to a reshape"
-            )
+            advice = "Look for ravel('K') or a write to a reshape"
+            cause = f"a rule depends on memory order, as it is right in C order. {advice}"
             yield cause, replace(self, transposes_inputs=False, transposes_upstream=False)
 
 
@@ -64,14 +61,12 @@ def keyword_choices(function: Function, positional: int | None) -> Choices:
         return {}
     choices = {}
     for position, (name, parameter) in enumerate(parameters_of(function).items()):
-        is_free = (
-            parameter.kind is parameter.POSITIONAL_OR_KEYWORD and positional is not None and position >= positional
-        )
+        is_left_over = positional is not None and position >= positional
+        is_free = is_left_over and parameter.kind is parameter.POSITIONAL_OR_KEYWORD
         if is_free or parameter.kind is parameter.KEYWORD_ONLY:
             is_literal = typing.get_origin(parameter.annotation) is typing.Literal
-            choices[name] = (
-                list(typing.get_args(parameter.annotation)) if is_literal else _others(name, parameter.default)
-            )
+            literals = list(typing.get_args(parameter.annotation))
+            choices[name] = literals if is_literal else _others(name, parameter.default)
     return {name: values for name, values in choices.items() if values}
 
 
@@ -97,11 +92,8 @@ def _others(name: str, default: Any) -> list[Any]:
     if type(default) is bool:
         return [not default]
     if type(default) is float:
-        return (
-            [0.3, 0.1]
-            if default == 0
-            else [default / 2, min(default * 1.5, (1 + default) / 2) if 0 < default < 1 else default * 1.7]
-        )
+        larger = min(default * 1.5, (1 + default) / 2) if 0 < default < 1 else default * 1.7
+        return [default / 2, larger] if default else [0.3, 0.1]
     may_be_an_axis = (default is None or type(default) is int) and ("axis" in name or name.startswith("dim"))
     if may_be_an_axis or (type(default) is int and default < 0):
         return [axis for axis in (0, 1, -1) if axis != default]

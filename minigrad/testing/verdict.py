@@ -77,11 +77,8 @@ class Judge:
         except Mismatch as mismatch:
             verdict.failure = Failure(case, f"{stage} is wrong", mismatch=mismatch)
         except Exception as error:
-            is_ragged = (
-                self.guesses_shapes
-                and not isinstance(case.subject.function, Op)
-                and len({x.shape for x in point.inputs}) > 1
-            )
+            is_a_guess = self.guesses_shapes and not isinstance(case.subject.function, Op)
+            is_ragged = is_a_guess and len({x.shape for x in point.inputs}) > 1
             if not (is_ragged and isinstance(error, RuleShapeError) and error.may_broadcast):
                 verdict.failure = _raised(case, stage, error)
         return verdict
@@ -99,16 +96,13 @@ class Judge:
             verdict.discarded, verdict.is_refusal = f"it raised {type(error).__name__}: {error}", _is_deliberate(error)
             return None
         if overflows or not np.isfinite(value).all() or not value.size:
-            verdict.discarded, verdict.overflows = (
-                "its output overflowed, or was NaN, infinite or empty",
-                bool(overflows),
-            )
+            verdict.discarded = "its output overflowed, or was NaN, infinite or empty"
+            verdict.overflows = bool(overflows)
             return None
         point = Point(case.function, inputs, case.upstream(value.shape), case.seed, self.rtol)
         if not np.array_equal(point.centre, value):
-            verdict.failure = Failure(
-                case, "result changes from call to call", ["Draw random numbers from mg.generator()."]
-            )
+            advice = "Draw random numbers from mg.generator()."
+            verdict.failure = Failure(case, "result changes from call to call", [advice])
             return None
         return point
 
@@ -144,9 +138,8 @@ def _is_deliberate(error: Exception) -> bool:
         frame, position, step = step.tb_frame, step.tb_lasti, step.tb_next
     if frame is None or str(frame.f_globals.get("__name__")).startswith(("minigrad", "numpy", "scipy")):
         return isinstance(error, BatchSizeError)
-    return (
-        isinstance(error, ValueError | AssertionError) and dis.opname[frame.f_code.co_code[position]] == "RAISE_VARARGS"
-    )
+    is_raised_here = dis.opname[frame.f_code.co_code[position]] == "RAISE_VARARGS"
+    return is_raised_here and isinstance(error, ValueError | AssertionError)
 
 
 def _raised(case: Case, stage: str, error: Exception) -> Failure:

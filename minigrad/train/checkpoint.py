@@ -92,9 +92,8 @@ def _members(state: Any, path: str | os.PathLike[str]) -> dict[str, Any]:
             return {"array" if isinstance(value, np.ndarray) else "scalar": member}
         if value is None or isinstance(value, bool | int | float | str):
             return value
-        fix = (
-            "Save its .state_dict()." if hasattr(value, "state_dict") else "Use arrays, numbers, text, lists and dicts."
-        )
+        has_state = hasattr(value, "state_dict")
+        fix = "Save its .state_dict()." if has_state else "Use arrays, numbers, text, lists and dicts."
         raise CheckpointError(f"Cannot save state{tree.subscripts(keys)}, which is a {type(value).__name__}. {fix}")
 
     try:

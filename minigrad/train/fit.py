@@ -19,7 +19,7 @@ from minigrad.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from minigrad.train.data import FITTED_COLUMNS, checked_examples, scale_report, with_columns
 from minigrad.train.history import History
 from minigrad.train.progress import Progress
-from minigrad.train.run import Run, as_features, in_mode, last_layer, set_modes
+from minigrad.train.run import Run, as_features, in_mode, keeper_of_columns, last_layer, set_modes
 from minigrad.train.step import Loss
 
 
@@ -61,7 +61,8 @@ def fit(
     _check_parts(model, loss, optimizer, scheduler, validation, metrics, patience)
     epochs = settings.count("epochs", epochs, low=0)
     batch_size = None if batch_size is None else settings.count("batch_size", batch_size)
-    if (columns := column_names(x)) and set(columns) == set(earlier := vars(model).get(FITTED_COLUMNS, ())):
+    columns, earlier = column_names(x), keeper_of_columns(model).get(FITTED_COLUMNS) or []
+    if any(name in earlier and [name] != earlier[i : i + 1] for i, name in enumerate(columns or ())):
         x, columns = with_columns(earlier, x, "x"), earlier  # To train on, each weight must meet the same feature.
     training, held_out = _examples(model, x, y, validation)
     _check_last_layer(last_layer(model) if type(model) is Sequential else None, loss, training[1])
@@ -79,8 +80,8 @@ def fit(
 
             file = RunFile(checkpoint, run, options, callback)
         is_finished = (file is not None and file.resume()) or epochs == 0
-        if columns:
-            vars(model)[FITTED_COLUMNS] = columns
+        if columns or earlier:  # After an array, whose order is unknown, earlier names no longer hold.
+            keeper_of_columns(model)[FITTED_COLUMNS] = columns
         try:
             if not is_finished:
                 _train(run, epochs, patience, callback, Progress(epochs, progress), file)
@@ -202,9 +203,8 @@ def _examples(model: Module, x: Any, y: Any, validation: Any) -> tuple[list[Arra
     if validation is None:
         return [features, targets], None
     named = {"The validation x": (x, validation[0]), "The validation y": (y, validation[1])}
-    held_x, held_y = checked_examples(
-        {name: with_columns(column_names(seen), held, name) for name, (seen, held) in named.items()}
-    )
+    held_out = {name: with_columns(column_names(seen), held, name) for name, (seen, held) in named.items()}
+    held_x, held_y = checked_examples(held_out)
     held_x = as_features(held_x, model)
     if held_x.ndim <= 2 and held_x.shape[1:] != features.shape[1:] and held_x.dtype.kind == "f":
         raise ShapeError(f"The validation x has shape {held_x.shape}, but training has {features.shape}.")

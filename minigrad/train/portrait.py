@@ -20,6 +20,7 @@ from minigrad.train.run import Run, set_modes
 Settings: TypeAlias = dict[str, dict[str, str]]  # Text by name, in a group for each object that the call was given.
 
 _NOT_SAVED = "an object"
+_APART = ("training", FITTED_COLUMNS)  # Attributes that `fit` itself sets.
 
 
 def digest(*arrays: Array) -> str:
@@ -56,24 +57,20 @@ def _attributes(owner: Any) -> dict[str, Any]:
         leaves = tree.leaves(value, is_branch=lambda each: type(each) is tuple)
         return all(type(leaf) in (int, float, bool, str, type(None)) or isinstance(leaf, np.number) for leaf in leaves)
 
-    return {name: value for name, value in vars(owner).items() if name != "training" and is_plain(value)}
+    return {name: value for name, value in vars(owner).items() if name not in _APART and is_plain(value)}
 
 
 def _described(name: str, module: Module) -> dict[str, str]:
     """Every attribute, with its value if that can be saved."""
     plain_ones = _attributes(module)
-    shown = {key: value for key, value in vars(module).items() if key not in ("training", FITTED_COLUMNS)}
+    shown = {key: value for key, value in vars(module).items() if key not in _APART}
     return {f"{name}.{key}": repr(value) if key in plain_ones else _NOT_SAVED for key, value in shown.items()}
 
 
 def unrestored(now: Settings, saved: Settings) -> list[str]:
     """After loading: the attributes that the run had set to something that its file does not hold."""
-    return [
-        name
-        for group in ("model", "loss")
-        for name, value in saved[group].items()
-        if value == _NOT_SAVED != now[group].get(name)
-    ]
+    before, after = saved["model"] | saved["loss"], now["model"] | now["loss"]
+    return [name for name, value in before.items() if value == _NOT_SAVED != after.get(name)]
 
 
 def description(run: Run, options: dict[str, Any]) -> dict[str, str]:
@@ -125,10 +122,8 @@ def differences(given: Settings, start: Settings, end: Settings, left: Settings)
             values = {name: value for name, value in values.items() if start[group].get(name) == end[group].get(name)}
         if group == "start" and values.pop("draws", None) != start[group].get("draws"):
             continue  # Only a call that has made the same draws from the same seed should have the same weights.
-        lists = [
-            [name for name in values if each[group].get(name, values[name]) != values[name]]
-            for each in (start, end, left)
-        ]
+        times = [start[group], end[group], left[group]]
+        lists = [[name for name, value in values.items() if then.get(name, value) != value] for then in times]
         found += lists[0] if all(lists) else []
     return found
 
@@ -154,9 +149,8 @@ def load(run: Run, saved: dict[str, Any]) -> None:
     """The reverse of `state`. The first format has no modes, and only the loss's outermost attributes."""
     tensors, modules = _named_tensors(run), list(_named_modules(run).values())
     for module, values in zip(modules, saved["attributes"]):
-        vars(module).update(
-            {name: value for name, value in values.items() if not _is_same(getattr(module, name, ()), value)}
-        )
+        changed = {name: value for name, value in values.items() if not _is_same(getattr(module, name, ()), value)}
+        vars(module).update(changed)
     vars(run.optimizer).update(saved.get("optimizer's attributes", {}))
     set_modes(modules, saved.get("modes", []))
     run.model.load_state_dict(saved["model"])

@@ -54,10 +54,8 @@ class RunFile:
         """Note where the epoch starts and what comes of it, in case it is the last before a save."""
         run, record = self.run, self.record
         schedule = run.scheduler and copy.deepcopy(run.scheduler.state_dict())  # It may hold a list that it appends to.
-        self._before = (
-            run.snapshot(),
-            {"random": generator().bit_generator.state, "first_loss": run.first_loss, "scheduler": schedule},
-        )
+        rest = {"random": generator().bit_generator.state, "first_loss": run.first_loss, "scheduler": schedule}
+        self._before = run.snapshot(), rest
         if run.scheduler and (not record["rates"] or repr(run.scheduler.state_dict()) != self._schedule):
             record |= {"rates": [], "rates from": len(run.history), "schedule": schedule}
         yield
@@ -107,10 +105,8 @@ class RunFile:
         """Load the file, if there is one. Returns whether its run had finished. A refusal changes nothing."""
         if self.version is None:
             return False
-        run, saved = (
-            self.run,
-            checkpoint.load(self.path, max_bytes=max(checkpoint.MAX_BYTES, os.path.getsize(self.path))),
-        )
+        run, limit = self.run, max(checkpoint.MAX_BYTES, os.path.getsize(self.path))
+        saved = checkpoint.load(self.path, max_bytes=limit)
         if not isinstance(saved, dict) or not {"run", "finished", "history"} <= saved.keys():
             raise self._refusal("it was not written by mg.fit")
         untouched, stream, history = run.snapshot(), generator().bit_generator.state, run.history
@@ -148,14 +144,13 @@ class RunFile:
 
     def _other_settings(self, saved: dict[str, Any]) -> str | None:
         different = [name for name, value in self.description.items() if saved["run"].get(name) != value]
-        is_same_rule = saved["stop rule"] in (None, self.stop_rule) or _LEFT.get(saved["record"]["id"], {}).get(
-            "callback"
-        ) == {"": self.stop_rule}
+        left = _LEFT.get(saved["record"]["id"], {})
+        is_same_rule = saved["stop rule"] in (None, self.stop_rule) or left.get("callback") == {"": self.stop_rule}
         if saved["callback"] not in (None, self.callback) or not is_same_rule:
             different.append("callback")
         # New objects are as the run's were at its start. The interrupted ones are as they were left.
         start, end = saved["record"]["settings"], saved["settings now"]
-        different += portrait.differences(self.record["settings"], start, end, _LEFT.get(saved["record"]["id"], end))
+        different += portrait.differences(self.record["settings"], start, end, left or end)
         return f"it is from a run with a different {', '.join(different[:5])}" if different else None
 
     def _other_behaviour(self, saved: dict[str, Any], untouched: Snapshot) -> str | None:

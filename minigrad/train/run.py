@@ -166,11 +166,8 @@ class Run:
 
     def note_if_best(self) -> None:
         losses, best = self.history.val_loss, self.history.best_epoch
-        if (
-            best is None
-            or losses[-1] < losses[best - 1]
-            or (not math.isfinite(losses[best - 1]) and math.isfinite(losses[-1]))
-        ):
+        is_first_finite = best is not None and math.isfinite(losses[-1]) and not math.isfinite(losses[best - 1])
+        if best is None or is_first_finite or losses[-1] < losses[best - 1]:
             self.history.best_epoch, self.best = len(losses), self.model.state_dict()
 
     def forget_after(self, epoch: int) -> None:
@@ -199,6 +196,12 @@ def rows_per_piece(x: Array) -> int:
 def last_layer(model: Any) -> Any:
     """What a plain Sequential ends with. Of any other model that cannot be known, so it is the model itself."""
     return last_layer(model[-1]) if type(model) is Sequential and len(model) else model
+
+
+def keeper_of_columns(model: Module) -> dict[str, Any]:
+    """The attributes of the module that meets the data first. A slice of a Sequential, or a new one, shares that."""
+    first = model[0] if type(model) is Sequential and len(model) else None
+    return keeper_of_columns(first) if isinstance(first, Module) else vars(model)
 
 
 def as_features(x: Array, model: Module) -> Array:

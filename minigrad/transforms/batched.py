@@ -212,9 +212,8 @@ def _piece_of_all(piece: index.Piece, level: Level, ndim: int) -> index.Piece:
         is_batched = level in levels_of(piece.values)
         return index.Piece(piece.index, sum_of_examples(piece.values, level=level)) if is_batched else piece
     parts, start, rank = batch_rules.advanced(piece.index, ndim)
-    parts = [
-        expose(part[(None,) * (rank - part.ndim)], level=level) if level in levels_of(part) else part for part in parts
-    ]
+    parts = [part[(None,) * (rank - part.ndim)] if level in levels_of(part) else part for part in parts]
+    parts = [expose(part, level=level) if level in levels_of(part) else part for part in parts]
     return index.Piece(tuple(parts), moved(expose(piece.values, level=level), 0, start))
 
 
@@ -239,9 +238,8 @@ def one_by_one(level: Level, function: Function, args: Sequence[Any], options: S
             raise ShapeError(f"{name} gives each example a result of another shape. Keep one shape, with np.where.")
         return hide(np.stack(parts), level=level)
 
-    return tree.refilled(
-        results[0], [joined(*parts) for parts in zip(*map(tree.leaves, results)) if parts[0] is not None]
-    )
+    columns = zip(*map(tree.leaves, results))
+    return tree.refilled(results[0], [joined(*parts) for parts in columns if parts[0] is not None])
 
 
 from minigrad.transforms import batch_rules  # noqa: E402  (The rules are written with all of the above.)

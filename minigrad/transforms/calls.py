@@ -57,8 +57,11 @@ def _is_numbers(value: Any) -> bool:
 
 
 def as_data(value: Any) -> Tensor:
-    """One array. A list of numbers may hold stand-ins, which NumPy cannot convert but can stack."""
-    return as_output(value) if tree.is_container(value) and tree.leaves(value, StandIn | Tensor) else as_tensor(value)
+    """One array. A list may hold Tensors and stand-ins, which NumPy cannot convert but can stack."""
+    if not (tree.is_container(value) and tree.leaves(value, StandIn | Tensor)):
+        return as_tensor(value)
+    parts: list[Any] = list(map(as_output, value))
+    return as_tensor(np.stack(parts))
 
 
 def variable(value: Any) -> Tensor:
@@ -77,17 +80,12 @@ def as_output(value: Any) -> Tensor:
         raise DTypeError("Expected a number or an array, but got None. Does the function lack a return?")
     if isinstance(value, dict):
         raise DTypeError("Expected a number or an array, but got a dict. To return more beside it, use has_aux=True.")
-    if not (tree.is_container(value) and tree.leaves(value, StandIn | Tensor)):
-        return as_tensor(value)
-    parts: list[Any] = list(map(as_output, value))
-    return as_tensor(np.stack(parts))
+    return as_data(value)
 
 
 def as_outputs(values: Any, is_tree: tree.Test) -> Any:
     """A tree of Tensors from what a function returned."""
-    if values is None:
-        as_output(values)
-    return tree.mapped(lambda value: value if value is None else as_output(value), values, is_tree)
+    return as_output(values) if values is None else tree.converted(as_output, values, is_tree)
 
 
 class Call:
@@ -103,7 +101,7 @@ class Call:
         """The tree of variables for one argument."""
         if (compiler := tracing.get()) is not None:
             compiler.note_differentiated([leaf for leaf in tree.leaves(value) if type(leaf) is float])
-        made = tree.mapped(lambda leaf: leaf if leaf is None else variable(leaf), value, is_branch)
+        made = tree.converted(variable, value, is_branch)
         self.variables += tree.leaves(made, Tensor)
         return made
 
@@ -135,4 +133,4 @@ class Call:
 
 def own_copies(variables: Any) -> Any:
     """What the user's function gets, so that it may assign into its arguments."""
-    return tree.mapped(lambda leaf: leaf if leaf is None else np.copy(leaf), variables)
+    return tree.converted(np.copy, variables)

@@ -19,7 +19,7 @@ def flatten(values: Any) -> tuple[Array, Function]:
     >>> unflatten(2 * vector)["w"]
     array([2., 4.])
     """
-    arrays = tree.mapped(lambda leaf: leaf if leaf is None else as_array(leaf), values, is_branch)
+    arrays = tree.converted(as_array, values, is_branch)
     leaves = [leaf for leaf in tree.leaves(arrays) if leaf is not None]
     forms = [(leaf.shape, leaf.dtype if leaf.dtype.kind not in "biu" else np.dtype(float)) for leaf in leaves]
     places, size = end_to_end([leaf.size for leaf in leaves]), sum(leaf.size for leaf in leaves)

@@ -73,9 +73,8 @@ def _check_against_a_backward_pass(outs: Any, moved: Any, variables: Any, direct
     """v · (J t) must equal (Jᵀv) · t for some other v."""
     vs = [scale * np.cos(np.arange(1, out.size + 1)).reshape(out.shape) for out in outs]
     pulled = gradients_or_zeros(outs, variables, vs, create_graph=False)
-    terms = [plain(a) * plain(b) for a, b in zip(vs, moved)] + [
-        -plain(a) * plain(b) for a, b in zip(pulled, directions)
-    ]
+    terms = [plain(a) * plain(b) for a, b in zip(vs, moved)]
+    terms += [-plain(a) * plain(b) for a, b in zip(pulled, directions)]
     rounding = max(np.finfo(each.dtype).eps for each in (*moved, *variables)) ** 0.5
     if not holds(~(abs(sum(np.sum(term) for term in terms)) > rounding * sum(np.sum(abs(term)) for term in terms))):
         raise GraphError("A rule here is not linear in g, as when it clips g, so there is no jvp. Use vjp or jacobian.")

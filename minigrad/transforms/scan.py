@@ -23,11 +23,10 @@ def scan(step: Function, carry: Any, xs: Any = None, length: int | None = None) 
     array([0., 1., 3.])
     """
     call = Call((carry, xs))
-    xs = tree.mapped(lambda x: x if x is None else as_data(x), xs, is_branch)
+    xs = tree.converted(as_data, xs, is_branch)
     length = _length(xs, length)
     loop = _Loop(step, carry, xs)
-    carry, inputs = tree.leaves(loop.carry), tree.leaves(xs, Tensor)
-    carry = [leaf for leaf in carry if leaf is not None]
+    carry, inputs = tree.leaves(loop.carry, Tensor | int | float), tree.leaves(xs, Tensor)
 
     stacked: list[Any]
     if not length:  # One step on zeros shows the shapes that the ys would have had.
@@ -88,7 +87,7 @@ class _Loop:
 
 def _as_tensors_or_numbers(values: Any) -> Any:
     """A Python number stays one for now, so that it takes its dtype from what it meets."""
-    return tree.mapped(lambda leaf: leaf if leaf is None or _is_number(leaf) else as_tensor(leaf), values)
+    return tree.converted(lambda leaf: leaf if _is_number(leaf) else as_tensor(leaf), values)
 
 
 def _is_number(value: Any) -> bool:

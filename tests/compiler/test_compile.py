@@ -573,3 +573,12 @@ def test_views_across_the_edge_of_a_compiled_function_are_right_or_raise(compile
 def test_a_drawn_python_number_does_not_promote_float32(compile):
     scaled = compile(lambda x: x * mg.generator().random())
     assert scaled(Tensor(np.float32([1, 2]))).dtype == np.float32 and scaled.eager_calls == 0
+
+
+def test_a_gradient_may_pass_beside_a_compiled_result_but_not_through_it():
+    given, captured, other = (Tensor([2.0], requires_grad=True) for _ in range(3))
+    product = mg.compile(lambda x: (x * captured).sum(), backend="numpy")
+    for x in (given, captured):
+        with pytest.raises(CompileError, match="keeps no graph"):
+            mg.autograd.grad(product(given) + x.sum(), x)
+    assert mg.autograd.grad(product(given) * other.sum(), other)[0].item() == 4

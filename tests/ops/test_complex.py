@@ -127,3 +127,19 @@ def test_a_compiled_scan_carries_complex_values(backend):
         compiled = mg.compile(derivative, backend=backend)
         assert_allclose(compiled(x), derivative(x), rtol=1e-12)
         assert "run_loop" in str(compiled) and compiled.eager_calls == 0
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        mg.nn.Linear(2, 2),
+        mg.nn.LayerNorm(2),
+        lambda z: mg.nn.functional.mse_loss(z.real, z),
+        lambda z: mg.Tensor(z.detach(), dtype=float),
+        lambda z: mg.jvp(np.sin, (z.real,), (z,)),
+        lambda z: mg.vjp(np.sin, z.real)[1](z),
+    ],
+)
+def test_no_conversion_drops_an_imaginary_part(mistake):
+    with pytest.raises(DTypeError, match="complex"):
+        mistake(leaf([1, 2]) * (1 + 1j))

@@ -89,3 +89,40 @@ def test_a_nan_is_traced_through_several_outputs():
         np.sqrt(np.linalg.eigvalsh(a)).sum().backward()
     with np.errstate(all="ignore"), pytest.raises(NonFiniteError, match="first op to go non-finite was log"):
         np.linalg.eigvalsh(np.log(a - 2)).sum().backward()
+
+
+@pytest.mark.parametrize("scales", [[1e-6, 1, 1e6], [1e-20] * 3, [1e20] * 3])
+def test_det_keeps_its_digits_in_mixed_units_and_beside_singular_neighbours(scales):
+    units = np.outer(scales, scales)
+    in_units = lambda det: lambda c: det(c * units) / np.prod(scales) ** 2
+    for derivative in (mg.grad, mg.hessian):
+        found = mg.vmap(derivative(in_units(np.linalg.det)))(np.stack([REPEATED, np.ones((3, 3))]))
+        assert_allclose(found, [derivative(by_sarrus)(c) for c in (REPEATED, np.ones((3, 3)))], atol=1e-12)
+
+
+def test_qr_judges_dependence_by_each_columns_own_size():
+    column, slope = RNG.normal(size=4), mg.grad(lambda a: np.linalg.qr(a).Q.sum())
+    with pytest.raises(KinkError, match="not independent"):
+        slope(np.column_stack([column, 1e4 * column]))
+    a = RNG.normal(size=(4, 2))
+    assert_allclose(slope(a * [1, 1e-20]) * [1, 1e-20], slope(a))
+
+
+def test_lstsq_is_as_accurate_as_numpys():
+    years = np.arange(2000, 2025, dtype=np.float32)
+    a, b = np.column_stack([years, years**0]), 2 * years - 3999
+    for found, expected in zip(np.linalg.lstsq(a, mg.Tensor(b, True)), np.linalg.lstsq(a, b)):
+        assert_allclose(mg.ops.plain(found), expected, 1e-6, 1e-12, strict=True)
+    powers = np.vander(np.linspace(0, 1, 50), 16)
+    assert_allclose(powers @ np.linalg.lstsq(leaf(powers), powers.sum(1))[0].numpy(), powers.sum(1), 1e-13)
+
+
+def test_one_deficient_example_does_not_take_away_the_others_residuals():
+    a, b = np.stack([RNG.normal(size=(3, 2)), np.ones((3, 2))]), np.array([1.0, 2, 6])
+    found = mg.vmap(lambda a: np.linalg.lstsq(a, b)[1].sum())(a)
+    assert_allclose(found, [np.linalg.lstsq(a[0], b)[1][0], 3 * b.var()])
+
+
+@pytest.mark.parametrize("order", ["fro", "nuc", 2, -2, 1])
+def test_a_matrix_norm_has_no_slope_at_zero(order):
+    assert not mg.grad(lambda a: np.linalg.norm(a, order))(np.zeros((2, 2))).any()

@@ -1,12 +1,14 @@
 """SciPy's optimizers on a model, and the schedule that `fit` feeds."""
 
+import inspect
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_equal
 
 import minigrad as mg
 from minigrad import nn, optim
-from minigrad.errors import NonFiniteError, SettingError
+from minigrad.errors import CompileError, GraphError, NonFiniteError, SettingError
 from minigrad.optim.lr_scheduler import ReduceLROnPlateau
 
 X = np.sin(np.arange(20.0) ** 2).reshape(10, 2)
@@ -34,6 +36,18 @@ def test_frozen_unused_and_float32_parameters_and_scipys_options():
     optim.minimize(lambda: ((w - frozen) ** 2).sum(), [w, frozen, unused], bounds=[(2, 9), (0, 9), (0, 9)])
     assert_allclose(w.numpy(), np.float32([2, 1]), 1e-5, strict=True)
     assert (frozen.item(), unused.item()) == (1, 7)
+
+
+def test_a_loss_that_no_gradient_comes_back_from_is_no_success():
+    model, closure = line()
+    with pytest.raises(CompileError, match="keeps no graph"):
+        optim.minimize(mg.compile(closure), model)
+    with pytest.raises(GraphError, match="another model"):
+        optim.minimize(closure, line()[0])
+
+
+def test_a_schedule_shows_its_own_settings():
+    assert list(inspect.signature(ReduceLROnPlateau).parameters)[:2] == ["optimizer", "mode"]
 
 
 @pytest.mark.parametrize("trouble", [KeyboardInterrupt, NonFiniteError])

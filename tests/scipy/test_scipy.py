@@ -95,6 +95,7 @@ def test_points_outside_the_support_and_infinite_bounds_add_nothing_to_a_gradien
     ("f", "x", "slope", "bend"),
     [
         (scipy.special.log_ndtr, -1e3, 1e3 + 1e-3, -1 + 1e-6),
+        (scipy.special.log_ndtr, -1e9, 1e9, -1),
         (scipy.special.log_ndtr, 30.0, scipy.stats.norm.pdf(30), -30 * scipy.stats.norm.pdf(30)),
         (scipy.special.log_ndtr, 50.0, 0, 0),
         (scipy.special.expit, 100.0, np.exp(-100), -np.exp(-100)),
@@ -108,6 +109,48 @@ def test_points_outside_the_support_and_infinite_bounds_add_nothing_to_a_gradien
 )
 def test_slopes_where_the_plain_formula_fails(f, x, slope, bend):
     assert_allclose([mg.grad(f)(x), mg.hessian(f)(x)], [slope, bend], rtol=1e-9)
+
+
+def test_the_bend_of_log_ndtr_is_the_same_on_both_sides_of_its_change_of_formula():
+    bend = mg.hessian(scipy.special.log_ndtr)
+    assert_allclose(bend(np.nextafter(-10, -11)), bend(-10.0), rtol=1e-13)
+    assert_allclose(bend(np.float32(-1e4)), np.float32(-1), rtol=1e-6, strict=True)
+
+
+@pytest.mark.parametrize(
+    "density",
+    [
+        lambda lib, n: lib.poisson.logpmf(n, mu=n),
+        lambda lib, n: lib.gamma.logpdf(n, a=n),
+        lambda lib, n: lib.chi2(n).logpdf(n),
+        lambda lib, n: lib.beta.logpdf(0.5, n, n),
+        lambda lib, n: lib.t.logpdf(0.5, n),
+    ],
+)
+def test_large_parameters_keep_their_digits_in_float32(density):
+    value, slope = mg.value_and_grad(lambda n: density(stats, n))(np.float32(1e5))
+    assert_allclose(value, np.float32(density(scipy.stats, 1e5)), rtol=1e-6, strict=True)
+    assert_allclose(slope, mg.grad(lambda n: density(stats, n))(1e5), rtol=1e-3, atol=1e-13)
+
+
+def test_a_grid_may_include_the_ends_of_the_support():
+    grid, step = np.linspace(0, 1, 5), 1e-6
+    for total in (lambda lib, p: lib.beta.pdf(grid, p, 3).sum(), lambda lib, p: lib.gamma.pdf(grid, p, 0, p).sum()):
+        slope = (total(scipy.stats, 2.5 + step) - total(scipy.stats, 2.5 - step)) / (2 * step)
+        assert_allclose(mg.grad(total, 1)(stats, 2.5), slope, rtol=1e-7)
+
+
+@pytest.mark.parametrize("scale", [10, 50])
+def test_expm_of_a_decay_chain_with_nearly_equal_rates(scale):
+    a, rate = scale * np.array([[-0.3, 0], [0.3, -(0.1 + 0.2)]]), 0.3 * scale
+    value, slope = mg.value_and_grad(lambda a: linalg.expm(a)[1, 0])(a)
+    assert_allclose([value, slope[1, 0]], np.exp(-rate) * np.array([rate, 1]))
+
+
+def test_logsumexp_has_slopes_beside_impossible_terms():
+    rows = np.array([[-np.inf, -np.inf], [0, 0]])
+    assert_allclose(mg.grad(lambda a: special.logsumexp(special.logsumexp(a, 1)))(rows), [[0, 0], [0.5, 0.5]])
+    assert mg.grad(lambda b: special.logsumexp([0.0, 800], b=b))([1.0, 0])[1] > 1e307
 
 
 def test_logsumexp():

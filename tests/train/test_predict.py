@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_equal
 import minigrad as mg
 from minigrad import nn, optim
 from minigrad.errors import DataError, ShapeError
+from minigrad.sklearn import Regressor
 
 FRAME = pd.DataFrame(np.sin(np.arange(60.0) ** 2).reshape(20, 3), columns=list("abc"))
 Y = FRAME["a"] - 2 * FRAME["c"]
@@ -58,11 +59,25 @@ def test_a_second_fit_matches_them_too_and_a_resumed_run_knows_them(tmp_path):
     assert_equal(mg.predict(resumed, FRAME[list("bca")]), mg.predict(first, FRAME))
 
 
+def test_names_follow_the_first_layer_and_never_outlive_their_data():
+    model, swapped = trained(), FRAME[list("bac")]
+    for other in (model[:1], nn.Sequential(model, nn.Tanh())):
+        assert_equal(mg.predict(other, swapped), mg.predict(other, FRAME.to_numpy()))
+    with pytest.raises(DataError, match="has the columns"):
+        trained(swapped.rename(columns={"a": "A"}), model)
+    for refitted in (Regressor(model, epochs=2).fit(swapped, Y).model_, trained(swapped.to_numpy(), model)):
+        assert_equal(mg.predict(refitted, swapped), mg.predict(refitted, swapped.to_numpy()))
+    inner = Regressor(epochs=2).fit(FRAME, Y).model_
+    assert_equal(mg.predict(inner, swapped), mg.predict(inner, FRAME))
+
+
 def test_bad_data_and_outputs_are_named():
     with pytest.raises(DataError, match="missing value in column 'b', row 0"):
         mg.predict(trained(), FRAME.assign(b=np.nan))
     with pytest.raises(ShapeError, match="a tuple"):
         mg.predict(nn.GRU(3, 2), FRAME)
+    with pytest.raises(ShapeError, match="as from a GRU"):
+        mg.predict(nn.Sequential(nn.GRU(3, 2), nn.Linear(2, 1)), FRAME)
 
 
 def test_memory_stays_bounded(tmp_path):

@@ -165,9 +165,8 @@ class Guards:
             self.bind(f"{name}.default_factory", container.default_factory, path)
         if type(container) is not set:
             for key, item in container.items() if isinstance(container, dict) else enumerate(container):
-                self.bind(
-                    f"{name}[{self.names.code(key)}]", item, f"{path}.{key}" if dotted else f"{path}[{key!r}]", undo
-                )
+                item_path = f"{path}.{key}" if dotted else f"{path}[{key!r}]"
+                self.bind(f"{name}[{self.names.code(key)}]", item, item_path, undo)
 
     def _own_attributes(self, function: Any, path: str) -> None:
         name, held = self.names.name(function), vars(function)
@@ -207,18 +206,14 @@ class Guards:
         """A function whose code is not read must come from a library that is known to be pure."""
         owner = getattr(function, "__self__", None)
         if owner is None or isinstance(owner, types.ModuleType):
-            module = (
-                module or getattr(function, "__module__", None) or getattr(function, "__objclass__", object).__module__
-            )
+            home = getattr(function, "__objclass__", object).__module__
+            module = module or getattr(function, "__module__", None) or home
         else:  # A built-in method is as pure as the built-in class that has it.
             self.visit(owner, path)
             bases = (owner if isinstance(owner, type) else type(owner)).__mro__
             module = next((base for base in bases if function.__name__ in vars(base)), object).__module__
-        if (
-            not is_pure(module)
-            or type(function) is np.ufunc
-            or getattr(function, "__qualname__", "") in allowed.IMPURE_NAMES
-        ):
+        is_impure = type(function) is np.ufunc or getattr(function, "__qualname__", "") in allowed.IMPURE_NAMES
+        if is_impure or not is_pure(module):
             raise impure(path, module)
 
 

@@ -113,11 +113,8 @@ class Captured(Guards):
             self.bind(f"{self.names.name(instance)}.{key}", value, path)
         for base in type(instance).__mro__:  # The user may have put a function of their own into a library's class.
             found = hooks.attribute_of(base, key)
-            if (
-                is_pure(base.__module__)
-                and inspect.isfunction(found)
-                and not is_pure(found.__globals__.get("__name__"))
-            ):
+            is_the_users = inspect.isfunction(found) and not is_pure(found.__globals__.get("__name__"))
+            if is_the_users and is_pure(base.__module__):
                 self.on_class_lookup(base, key, found)
 
     def _keys(self, watched: _Watched) -> None:

@@ -178,9 +178,8 @@ class Value:
     differs = _operator(f="fcmp une", i="icmp ne", u="icmp ne", b="icmp ne")
 
     def __neg__(self) -> Value:
-        return (
-            self.code.value(f"fneg {self}", self.dtype, self.lanes) if self.dtype.kind == "f" else self.like(0) - self
-        )
+        is_float = self.dtype.kind == "f"
+        return self.code.value(f"fneg {self}", self.dtype, self.lanes) if is_float else self.like(0) - self
 
     def __invert__(self) -> Value:
         return self ^ -1  # type: ignore[no-any-return]
@@ -196,9 +195,8 @@ class Value:
         arguments = [self, *map(self.like, others)]
         types = ", ".join([self.type] * len(arguments))
         self.code.declarations[function] = f"declare {self.type} @{function}({types}) nounwind memory(none)"
-        return self.code.value(
-            f"call {self.type} @{function}({', '.join(map(str, arguments))})", self.dtype, self.lanes
-        )
+        listed = ", ".join(map(str, arguments))
+        return self.code.value(f"call {self.type} @{function}({listed})", self.dtype, self.lanes)
 
     def times_plus(self, factor: Any, term: Any) -> Value:
         """In one instruction with one rounding, on a CPU that has it."""

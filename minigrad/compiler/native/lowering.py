@@ -232,9 +232,8 @@ class Lowering:
         _needs(not (rest or options.keys() - {"keepdims", "initial"} or tree.leaves((axis, options), Variable)))
         _needs(type(x) is Variable and x.shape and out.dtype != bool)
         axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
-        self._combine(
-            out, ufunc, self._operand(x, out.dtype), axes if out.ndim < x.ndim else (), options.get("initial")
-        )
+        missing = axes if out.ndim < x.ndim else ()
+        self._combine(out, ufunc, self._operand(x, out.dtype), missing, options.get("initial"))
 
     def _combine(self, out: Variable, ufunc: np.ufunc, x: Variable, missing: Shape, initial: Any = None) -> None:
         """Reduce `x` to the shape of `out`, which lacks the `missing` axes."""
@@ -302,9 +301,8 @@ class Lowering:
         """Make `row` stand for `x[counter]`. A Python number needs an instruction too, to become one."""
         x, view = self.layout.variable(x), self.layout.new((), row.dtype) if row.weak else row
         shift = counter, self.layout.strides(x)[0]
-        self.layout.view(
-            x, self.layout.model(x)[0, ...], (shift,), Instruction(operator.getitem, (x, counter), {}, view)
-        )
+        in_python = Instruction(operator.getitem, (x, counter), {}, view)
+        self.layout.view(x, self.layout.model(x)[0, ...], (shift,), in_python)
         return Instruction(row.kind, (view,), {}, row) if row.weak else None
 
 

@@ -84,9 +84,8 @@ class Place:
 
     def load(self, spot: Spot) -> Value:
         if self.is_scattered():
-            return joined(
-                [self.code.load(self.address(spot.lane(i)), self.dtype) for i in range(spot.count)], spot.lanes
-            )
+            numbers = [self.code.load(self.address(spot.lane(i)), self.dtype) for i in range(spot.count)]
+            return joined(numbers, spot.lanes)
         if self.strides[-1]:
             return self.code.load(self.address(spot.positions), self.dtype, spot.count).first(spot.count, spot.lanes)
         return self.code.load(self.address(spot.positions), self.dtype).picked([0] * spot.lanes)

@@ -49,9 +49,8 @@ def _along_the_inner_axis(left: Place, right: Place, batch: Any, rows: int, colu
     lanes, side = vector_bytes // left.dtype.itemsize, 5 if vector_bytes == 64 else 3
 
     def load(place: Place, row: Position, k: Position, column: Position, count: int) -> Value:
-        return (
-            code.load(place.address((*batch, row, k, column)), place.dtype, count).first(count, lanes).padded(count, 0)
-        )
+        numbers = code.load(place.address((*batch, row, k, column)), place.dtype, count)
+        return numbers.first(count, lanes).padded(count, 0)
 
     for first, width in blocks(code, columns, _even_share(columns, side)):
         for top, height in blocks(code, rows, _even_share(rows, 4)):

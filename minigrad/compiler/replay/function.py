@@ -29,14 +29,13 @@ class Replay:
     def __init__(self, recording: Recording, kernels: bool, calls_until_kernels: int) -> None:
         self.recording, self.inputs, self.names = recording, recording.inputs, recording.inputs.names
         self.calls_until_kernels = calls_until_kernels
-        self.conditions = self.inputs.conditions + [
-            (each.condition, each.path) for each in self.inputs.captured.guards.values()
-        ]
+        guards = self.inputs.captured.guards.values()
+        self.conditions = self.inputs.conditions + [(each.condition, each.path) for each in guards]
         if self.inputs.trace.reads_memory_order:
             loads = [load for load in self.inputs.loads.values() if len(load.strides) > 1]
-            self.conditions += [
-                (f"{a.expression}.strides == {a.strides}", f"the memory order of {a.path}") for a in loads
-            ]
+            for load in loads:
+                condition = f"{load.expression}.strides == {load.strides}"
+                self.conditions.append((condition, f"the memory order of {load.path}"))
         self._build(kernels)
 
     def count_call(self) -> None:
@@ -92,15 +91,15 @@ class Replay:
                 is_array = (value.kind if type(value) is Variable else type(value)) is np.ndarray
                 is_shared = is_array and not (type(value) is Variable and value in body.unshared)
                 return Code(f"{names.code(value)}.copy()") if is_shared else value
-            maker = _with_unusable_graph if value.has_graph else _former_view if value.is_view else wrap
-            return Code(value.expression or f"{names.function(maker)}({names.code(owned(value.value))})")
+            maker = _with_unusable_graph if value.leaves is not None else _former_view if value.is_view else wrap
+            arguments = names.code((owned(value.value), *(value.leaves or ())))
+            return Code(value.expression or f"{names.function(maker)}{arguments}")
 
         writes = [f"    {each.target} = {names.code(tree.mapped(owned, each.value))}" for each in recording.writes]
         # If Ctrl-C lands among the writes, they are finished first, so that no step is left half taken.
         lines = ["try:", *writes, "except BaseException:", *writes, "    raise"] if writes else []
-        lines += [
-            f"if not {names.code(n)} % {STEPS_BETWEEN_TIDYING}: {names.name(tidy)}()" for tidy, n in recording.tidying
-        ]
+        for tidy, steps in recording.tidying:
+            lines.append(f"if not {names.code(steps)} % {STEPS_BETWEEN_TIDYING}: {names.name(tidy)}()")
         return [*lines, f"return {names.code(tree.mapped(returned, recording.result))}"]
 
     def listing(self) -> str:
@@ -132,16 +131,16 @@ def compiled_result(x: Array) -> Array:
     return x
 
 
-def _no_way_back(g: Array, out: Array, x: Array) -> Array:
-    raise CompileError("A compiled function keeps no graph. Compile the whole step, with backward() inside it.")
+def _no_way_back(g: Array, out: Array, *inputs: Array) -> Array:
+    raise CompileError("A compiled function keeps no graph. Compile the whole step, with the gradient taken inside it.")
 
 
-compiled_result.defvjp(_no_way_back)
+compiled_result.defvjp_joint(_no_way_back)
 
 
-def _with_unusable_graph(value: Array) -> Tensor:
+def _with_unusable_graph(value: Array, *leaves: Leaf) -> Tensor:
     """Eagerly this result would have a graph. Going back through it must fail, not give too small a gradient."""
-    return wrap(value, Node(compiled_result, [_NOWHERE], [value], {}, value))
+    return wrap(value, Node(compiled_result, [_NOWHERE, *leaves], [value] * (1 + len(leaves)), {}, value))
 
 
 def _former_view(value: Array) -> Tensor:

@@ -17,9 +17,8 @@ def tuned(instruction: Instruction) -> Instruction:
         return _total(instruction)
     if len(args) == 2 and not options:
         if function is np.broadcast_to:
-            return replace(
-                instruction, function=shape.broadcast_to.forward, args=args[:1], options={"shape": out.shape}
-            )
+            ours = shape.broadcast_to.forward
+            return replace(instruction, function=ours, args=args[:1], options={"shape": out.shape})
         if function in (operator.matmul, np.matmul):
             are_small = all(_is_small_matrix(arg) for arg in args)
             return replace(instruction, function=np.ndarray.dot if are_small else linalg.product)

@@ -44,9 +44,8 @@ class Table(StandIn):
             return NotImplemented
         self.tracer.trace.fail(CompileError("A list or a table can only be passed on as data here. Pass an ndarray."))
 
-    __eq__ = __ne__ = __iter__ = __getitem__ = __repr__ = __array__ = __add__ = __sub__ = __mul__ = __truediv__ = (
-        _refuse
-    )
+    __eq__ = __ne__ = __iter__ = __getitem__ = __repr__ = __array__ = _refuse
+    __add__ = __sub__ = __mul__ = __truediv__ = _refuse
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(self.kind, name):
@@ -120,12 +119,8 @@ class Inputs:
             if kind is np.memmap or not value.dtype.isnative:
                 return self._converted(value, expression, path)
             return self._tracer(value, expression, path, is_argument=True)
-        if (
-            kind is list
-            or hasattr(kind, "iloc")
-            or hasattr(kind, "null_count")
-            or (hasattr(kind, "schema") and column_names(value))
-        ):
+        is_a_column = hasattr(kind, "iloc") or hasattr(kind, "null_count")
+        if kind is list or is_a_column or (hasattr(kind, "schema") and column_names(value)):
             return Table(self._converted(value, expression, path), kind)
         self.captured.bind(expression, value, path)
         return value

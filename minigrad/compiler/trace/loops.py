@@ -21,7 +21,7 @@ from minigrad.autograd.journal import without_shared_writes
 from minigrad.autograd.leaves import Leaf
 from minigrad.autograd.tensor import wrap
 from minigrad.compiler.capture import hooks
-from minigrad.compiler.program import Instruction, Variable, draw
+from minigrad.compiler.program import Variable, draw, without_dead_work
 from minigrad.compiler.replay.loop import Step, run_loop
 from minigrad.compiler.trace.tracer import Trace, Tracer, symbolic
 from minigrad.errors import CompileError
@@ -184,7 +184,7 @@ def loop(*inputs: Array, body: Body, length: int, is_reversed: bool) -> Outputs:
     count, stacked = len(body.carry), [*body.ys, *body.saved]
     given = [symbolic(every_value(plain(each))) for each in (*body.carry, *body.xs)]
     results = [body.trace.written(every_value(plain(each))) for each in (*body.new_carry, *stacked)]
-    instructions = _needed(body, given, results)
+    instructions = without_dead_work(body.trace.instructions, tree.leaves(results, Variable), given, body.first)
     used = tree.leaves([results, *[each.variables for each in instructions]], Variable)
     free = [variable for variable in dict.fromkeys(used) if variable in body.trace.free]
 
@@ -196,16 +196,6 @@ def loop(*inputs: Array, body: Body, length: int, is_reversed: bool) -> Outputs:
     for value, levels in zip(values[count:], map(levels_of, stacked)):
         parts.append(with_levels(moved(value, 0, len(levels)), levels))
     return Outputs(dict(enumerate(parts)))
-
-
-def _needed(body: Body, given: list[Variable], results: list[Any]) -> list[Instruction]:
-    """The instructions that lead from what is given to the results, and the body's own checks and draws."""
-    needed, kept = set(tree.leaves(results, Variable)), []
-    for position, each in reversed(list(enumerate(body.trace.instructions))):
-        if each.out not in given and (each.out in needed or (position >= body.first and not each.is_movable)):
-            needed.update(each.variables)
-            kept.append(each)
-    return kept[::-1]
 
 
 def _loop_rule(g: Outputs, out: Any, *inputs: Array, body: Body, length: int, is_reversed: bool) -> list[Array]:

@@ -19,6 +19,7 @@ from minigrad.autograd.leaves import Leaf
 from minigrad.autograd.mode import recording
 from minigrad.autograd.views import View
 from minigrad.compiler.capture import hooks
+from minigrad.compiler.namespace import Code
 from minigrad.compiler.program import CheckFailed, Instruction, Variable, without_dead_work
 from minigrad.compiler.trace import loops
 from minigrad.compiler.trace.inputs import Inputs
@@ -36,7 +37,7 @@ from minigrad.transforms.calls import tracing
 @dataclass
 class ReturnedTensor:
     value: Any  # A Variable or a constant.
-    has_graph: bool
+    leaves: list[Code] | None  # If it has a graph, the leaves from outside that this may lead to.
     is_view: bool  # Of something that outlives the call.
     expression: str | None  # Set if it is an argument or a captured Tensor, which is returned itself.
 
@@ -132,28 +133,24 @@ class _Session:
         return loops.scan(innermost.get(), step, carry, xs, length)
 
     def on_lookup(self, instance: Any, name: str, caller: types.FrameType) -> None:
-        self._guarding(self.inputs.captured.on_lookup, instance, name, caller)
+        # The guards' own lookups are not the function's, so they go unheard.
+        self._noting_refusals(hooks.unheard, self.inputs.captured.on_lookup, instance, name, caller)
 
     def on_class_lookup(self, kind: type, name: str, value: Any) -> None:
-        self._guarding(self.inputs.captured.on_class_lookup, kind, name, value)
-
-    def _guarding(self, add_guards: Function, *args: Any) -> None:
-        try:
-            hooks.unheard(add_guards, *args)  # The guards' own lookups are not the function's.
-        except CompileError as error:
-            self.trace.fail(error)
+        self._noting_refusals(hooks.unheard, self.inputs.captured.on_class_lookup, kind, name, value)
 
     def on_get(self, instance: Any, name: str, real: Callable[[Any], Any]) -> Any:
-        try:
-            return self.inputs.overlay.get(instance, name, real)
-        except CompileError as error:
-            self.trace.fail(error)
+        return self._noting_refusals(self.inputs.overlay.get, instance, name, real)
 
     def on_set(self, instance: Any, name: str, value: Any, hook: hooks.StateHook) -> None:
         if type(value) is np.ndarray and id(instance) in self.inputs.overlay.owners:
             value = self.trace.record(np.asarray, (value,), {})  # An optimizer could not add a Tracer into a constant.
+        self._noting_refusals(self.inputs.overlay.set, instance, name, value, hook)
+
+    def _noting_refusals(self, function: Function, *args: Any) -> Any:
+        """The traced function might catch a refusal and go on, so the trace keeps it too."""
         try:
-            self.inputs.overlay.set(instance, name, value, hook)
+            return function(*args)
         except CompileError as error:
             self.trace.fail(error)
 
@@ -190,9 +187,8 @@ class _Session:
             hooks.intercept_state(kind)
         captured.require(f"{names.name(recording)}.get() is {recording.get()}", "the gradient mode")
         # NumPy's dispatch reaches users' ops without the function's naming them.
-        captured.require(
-            f"len({names.name(registry.HISTORY)}) == {len(registry.HISTORY)}", "the ops for NumPy functions"
-        )
+        is_unchanged = f"len({names.name(registry.HISTORY)}) == {len(registry.HISTORY)}"
+        captured.require(is_unchanged, "the ops for NumPy functions")
         for each in registry.NUMPY_FUNCTIONS.values():
             if isinstance(each, Op) and not each.built_in:
                 captured.visit(each, each.name)
@@ -202,11 +198,12 @@ class _Session:
         if isinstance(value, Tensor):
             owners = self.inputs.overlay.owners
             if id(value) in owners:
-                return ReturnedTensor(symbolic(plain(value)), False, False, owners[id(value)].expression)
+                return ReturnedTensor(symbolic(plain(value)), None, False, owners[id(value)].expression)
             node = value._node
             has_graph = node is not None and not (node.parents and node.is_freed)
+            leaves = [Code(owner.expression) for owner in owners.values() if type(owner.instance) is Leaf]
             is_view = type(value) is not Tensor and not (type(value) is View and value._is_number())
-            return ReturnedTensor(symbolic(plain(value)), has_graph, is_view, None)
+            return ReturnedTensor(symbolic(plain(value)), leaves if has_graph else None, is_view, None)
         if value is None or type(value) is Tracer or isinstance(value, np.ndarray | np.generic | int | float | str):
             return symbolic(value)
         raise CompileError(
@@ -217,9 +214,8 @@ class _Session:
         """Safe to call again, if Ctrl-C cuts it short."""
         self.changed += hooks.release(self)
         self.trace.close()
-        self.changed += self.inputs.captured.undo_changes(
-            {**self.inputs.names, "args": self.args, "kwargs": self.kwargs}
-        )
+        scope = {**self.inputs.names, "args": self.args, "kwargs": self.kwargs}
+        self.changed += self.inputs.captured.undo_changes(scope)
 
     def finish(self) -> None:
         outcome, inputs = self.outcome, self.inputs

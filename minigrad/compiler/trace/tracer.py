@@ -237,9 +237,8 @@ class Tracer(ArrayFacade):
         return Tracer(self.trace, self.variable, self.example if is_packed else self.example.copy("K"))
 
     def copy(self) -> Tracer:
-        return Tracer(
-            self.trace, self.variable, self.example if self.example.flags.c_contiguous else self.example.copy()
-        )
+        example = self.example if self.example.flags.c_contiguous else self.example.copy()
+        return Tracer(self.trace, self.variable, example)
 
     def become(self, new: Any) -> None:
         if self.is_shared:
