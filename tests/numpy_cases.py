@@ -220,7 +220,7 @@ CASES |= {
     ),
     "full svd": (lambda a: np.linalg.svd(graded(a)).Vh ** 2, fixed((3, 2))),
     "qr": (lambda a: together(*np.linalg.qr(graded(a)), np.linalg.qr(graded(a), "r")), matrices()),
-    "complete qr": (lambda a: np.linalg.qr(graded(a), "complete").R, matrices()),
+    "complete qr": (lambda a: np.linalg.qr(graded(a), "complete").R, fixed((3, 2))),
     "pinv": (lambda a: np.linalg.pinv(graded(a)), matrices()),
     "pinv of rank 1": (lambda a, b: np.linalg.pinv(np.outer(positive(a), positive(b)), 1e-6), fixed((3,), (2,))),
     "lstsq": (

@@ -75,16 +75,21 @@ def _eigvalsh(a: Array, UPLO: str = "L") -> Array:
 
 @op
 def svd(a: Array, *, full_matrices: bool) -> tuple[Array, ...]:
-    return tuple(np.linalg.svd(a, full_matrices))
+    """U, S and Vh, and apart from those the vectors that fill U and Vh out to squares."""
+    (u, sizes, vh), count = np.linalg.svd(a, full_matrices), min(a.shape[-2:])
+    return u[..., :count], sizes, vh[..., :count, :], u[..., count:], vh[..., count:, :]
+
+
+def _filled_out(vectors: Array, rest: Array, axis: int) -> Array:
+    return np.concatenate([vectors, rest], axis) if rest.shape[axis] else vectors
 
 
 def _svd_rule(g: Any, out: Any, a: Array, *, full_matrices: bool) -> Array:
-    count = out[1].shape[-1]
-    if any(each is not None and min(each.shape[-2:]) > count for each in (g[0], g[2])):
+    if g[3] is not None or g[4] is not None:
         raise KinkError(
             "The vectors that fill out a full SVD are not unique, so they have no gradient. Pass full_matrices=False."
         )
-    u, sizes, vh = out[0][..., :count], out[1], out[2][..., :count, :]
+    u, sizes, vh = out[:3]
     through_sizes = (u * _or_zeros(g[1], sizes)[..., None, :]) @ vh
     if g[0] is None and g[2] is None:
         return through_sizes
@@ -112,7 +117,8 @@ svd.defvjp(_svd_rule)
 def _svd(a: Array, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False) -> Any:
     if hermitian:
         raise UnsupportedError("np.linalg.svd has no rule for hermitian=True. Leave that out, or use np.linalg.eigh.")
-    return SVDResult(*svd(a, full_matrices=full_matrices)) if compute_uv else singular_values(a)
+    u, sizes, vh, more_u, more_vh = svd(a, full_matrices=full_matrices and compute_uv)
+    return SVDResult(_filled_out(u, more_u, -1), sizes, _filled_out(vh, more_vh, -2)) if compute_uv else sizes
 
 
 @implements(np.linalg.svdvals)
@@ -122,15 +128,16 @@ def singular_values(x: Array) -> Array:
 
 @op
 def qr(a: Array, *, mode: Any) -> tuple[Array, ...]:
-    return tuple(np.linalg.qr(a, mode))
+    """Q and R, and apart from those the columns that complete Q."""
+    (q, r), count = np.linalg.qr(a, mode), min(a.shape[-2:])
+    return q[..., :count], r, q[..., count:]
 
 
 def _qr_rule(g: Any, out: Any, a: Array, *, mode: str) -> Array:
-    count = min(a.shape[-2:])
-    if g[0] is not None and g[0].shape[-1] > count:
+    if g[2] is not None:
         raise KinkError('The columns that complete Q are not unique, so they have no gradient. Pass mode="reduced".')
-    (q, g_q), (r, g_r) = ((each, _or_zeros(share, each)) for each, share in zip(out, g))
-    q, g_q, r, g_r = q[..., :count], g_q[..., :count], r[..., :count, :count], g_r[..., :count, :]
+    count, q, g_q = min(a.shape[-2:]), out[0], _or_zeros(g[0], out[0])
+    r, g_r = out[1][..., :count, :count], _or_zeros(g[1], out[1])[..., :count, :]
     if not holds(abs(diagonal(plain(r), 0, -2, -1)) > _rounding(r.mT)[..., 0]):  # Each beside its own column.
         raise KinkError("The columns of this matrix are not independent, so its QR is not unique and has no gradient.")
     # In a wide matrix, the first columns alone decide Q, and the rest of R is Q.T times the others.
@@ -146,7 +153,8 @@ qr.defvjp(_qr_rule)
 def _qr(a: Array, mode: str = "reduced") -> Any:
     if mode not in ("reduced", "complete", "r"):
         raise UnsupportedError(f'np.linalg.qr has no rule for mode={mode!r}. Use "reduced", "complete" or "r".')
-    return qr(a, mode="reduced")[1] if mode == "r" else QRResult(*qr(a, mode=mode))
+    q, r, more_q = qr(a, mode="reduced" if mode == "r" else mode)
+    return r if mode == "r" else QRResult(_filled_out(q, more_q, -1), r)
 
 
 @op
@@ -190,7 +198,7 @@ def _lstsq(a: Array, b: Array, rcond: float | None = None) -> tuple[Array, ...]:
     if a.ndim < 2 or not b.ndim or b.shape[-min(b.ndim, 2)] != a.shape[-2]:
         raise ShapeError(f"lstsq needs a row of b for each row of a, but got shapes {a.shape} and {b.shape}.")
     dtype = np.result_type(a.dtype, b.dtype, 1.0)
-    a = cast(a, np.result_type(dtype, np.float64))  # As in NumPy. In float32, ordinary fits would lose their rank.
+    a, b = (cast(each, np.result_type(dtype, np.float64)) for each in (a, b))  # In float32, fits lose their rank.
     cutoff = _default_cutoff(a) if rcond is None else rcond if 0 < rcond < 1 else float(np.finfo(float).eps)
     columns, inverse, sizes = b if b.ndim > 1 else b[:, None], pinv(a, cutoff=cutoff), singular_values(a)
     x = inverse @ columns

@@ -148,7 +148,7 @@ class ArrayFacade(StandIn):
         if options.get("out") is not None or function in WRITERS:
             self.refuse("Writing into an ndarray")
         if function is np.count_nonzero and len(args) == 1 and not options:
-            return self.handle(np.add.reduce, (args[0].astype(bool), None), {})
+            return self.handle(np.add.reduce, (args[0].astype(bool),), {"axis": None})
         return self.handle(function, args, options)
 
     def __getitem__(self, index: Any) -> Any:

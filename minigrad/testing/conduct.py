@@ -13,6 +13,7 @@ from minigrad.autograd.graph import Node
 from minigrad.errors import CompileError, KinkError, NonFiniteError
 from minigrad.nn.module import Module
 from minigrad.ops import plain
+from minigrad.ops.elementwise import astype
 from minigrad.ops.outputs import Outputs, parts_of
 from minigrad.randomness import drawing_from, generator
 from minigrad.testing.calls import as_real_call, declared_op, is_float, joined, waves
@@ -99,9 +100,18 @@ def promotion(point: Point) -> Fault | None:
         nodes = _in_float32(point).nodes()
     except Exception:
         return None
-    culprit = next((words for node in nodes for words in _promotions(node)), None)
+    culprit = next((words for node in nodes for words in _promotions(node)), None) or _hidden_promotion(nodes)
     cause = f"{culprit}. Look for a NumPy float64 scalar, an integer array, or a mask times a Python float"
     return None if culprit is None else Fault("gradient promotes float32", cause)
+
+
+def _hidden_promotion(nodes: list[Node]) -> str | None:
+    """A layer casts its input back to float32, which would hide a promotion before it. An `astype` is deliberate."""
+    if any(node.op is astype and node.out.dtype in _SINGLE for node in nodes):
+        for node in (node for node in nodes if node.op is not astype and node.out.dtype in _DOUBLE):
+            if any(parent and x.dtype in _SINGLE for parent, x in zip(node.parents, node.inputs)):
+                return f"{node.op.name} turns float32 into float64"
+    return None
 
 
 def _promotions(node: Node) -> Iterator[str]:

@@ -12,7 +12,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from minigrad import tree
 from minigrad.arrays import Array, F, Function, Shape
-from minigrad.ops import assemble, elementwise, facade, guard, index, linalg, matrices, queries, shape, windows
+from minigrad.ops import assemble, elementwise, facade, grids, guard, index, linalg, matrices, queries, shape, windows
 from minigrad.ops.registry import NUMPY_FUNCTIONS
 from minigrad.ops.sums import total
 from minigrad.transforms.batched import Batched, Levels, aligned, filled, levels_of, sizes
@@ -169,6 +169,15 @@ def _partitioned(function: Function, a: Batched, kth: Any, axis: int | None = -1
 @rule(np.fft.fft, np.fft.ifft, np.fft.rfft, np.fft.irfft)
 def _transformed(function: Function, a: Batched, n: int | None = None, axis: int = -1, norm: Any = None) -> Any:
     return _along(lambda values, axis: function(values, n, axis, norm), a, axis)
+
+
+@rule(grids.convolve.forward)
+def _convolved(function: Function, long: Array, short: Array, *, mode: str) -> Any:
+    if len(short) > 32:  # Then NumPy's call on each example is quicker than a pass for each weight.
+        raise ValueError
+    places = [(slice(i, i + len(long)),) for i in range(len(short))]
+    full = index.scatter_add(*[long * weight for weight in short], indices=places, shape=(len(long) + len(short) - 1,))
+    return full if mode == "full" else full[len(short) - 1 : len(long)].copy()
 
 
 @rule(np.concatenate, np.stack)

@@ -77,7 +77,7 @@ class _Loop:
         if type(result) not in (tuple, list) or len(result) != 2:
             raise DTypeError("scan's step must return (carry, y). With nothing to stack, return (carry, None).")
         if not self._steps:
-            self.y = _as_tensors_or_numbers(result[1])
+            self.y = tree.converted(_own, _as_tensors_or_numbers(result[1]))  # The step's own Tensors end with it.
         carry, ys = _leaves_in_form(result[0], self.carry, ("carry",)), _leaves_in_form(result[1], self.y, ("y",))
         if self._steps < 2:  # By now each number has met its dtype: the carry's in one step, and a y's in two.
             self.carry, self.y = tree.refilled(self.carry, carry), tree.refilled(self.y, ys) if self._steps else self.y

@@ -582,3 +582,26 @@ def test_a_gradient_may_pass_beside_a_compiled_result_but_not_through_it():
         with pytest.raises(CompileError, match="keeps no graph"):
             mg.autograd.grad(product(given) + x.sum(), x)
     assert mg.autograd.grad(product(given) * other.sum(), other)[0].item() == 4
+
+
+@pytest.mark.parametrize("backend", ["numpy", "llvm"])
+@pytest.mark.parametrize(
+    ("f", "x"),
+    [
+        (lambda t: t.mean(0), np.full((200_000, 2), 0.1, np.float32)),
+        (lambda t: t.prod(), np.tile(np.float32([1e10, 1e-10]), 20)),
+        (lambda t: t.prod(1), np.tile([2, 0.5], (3, 6000))),
+        (lambda t: t**0.5, np.array([-np.inf, 4])),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_the_order_of_the_arithmetic_loses_nothing(f, x, backend):
+    compiled = mg.compile(f, backend=backend)
+    assert_allclose(compiled(Tensor(x)).numpy(), f(Tensor(x)).numpy(), rtol=1e-5)
+    assert compiled.eager_calls == 0
+
+
+def test_a_function_that_follows_memory_order_is_traced_for_each():
+    compiled, x = mg.compile(lambda x: np.ravel(x * 1, "K")), np.arange(6.0).reshape(2, 3)
+    for laid_out in (x, np.asfortranarray(x)):
+        assert compiled(laid_out).tolist() == laid_out.ravel("K").tolist()

@@ -196,3 +196,16 @@ def test_a_carry_that_the_gradient_does_not_need_may_have_an_infinite_slope():
     for derivative in (mg.grad(loss), mg.hessian(loss)):
         program = compiled(derivative)
         assert program(0.5) == pytest.approx(derivative(0.5)) and program.eager_calls == 0
+
+
+@pytest.mark.parametrize("part", [lambda new: new, lambda new: new[1:-1], lambda new: new.reshape(2, 3)])
+def test_a_step_may_write_to_its_own_tensor_and_stay_a_loop(part):
+    def step(u, _):
+        new = u + 0.1 * np.roll(u, 1) ** 2
+        new[0] = 0.0
+        return new, part(new)
+
+    slope = mg.grad(lambda u: mg.scan(step, u, length=5)[1].sum())
+    compiled, u = mg.compile(slope), np.arange(6.0) / 9
+    assert_allclose(compiled(u), slope(u))
+    assert "run_loop" in str(compiled)

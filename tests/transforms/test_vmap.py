@@ -291,3 +291,10 @@ def test_an_ensemble_with_batch_norm_leaves_the_model_as_it_was():
     for key, values in model.state_dict().items():
         assert_array_equal(values, before[key], strict=True)
     assert_same(found[0], model(x[0]))
+
+
+@pytest.mark.parametrize("taps", [32, 33])
+def test_a_convolution_with_a_long_kernel(taps):
+    for mode in ("full", "same", "valid"):
+        f, args = lambda a, v, mode=mode: np.convolve(a, v, mode), (normal(2, 40), normal(2, taps))
+        assert_same(mg.vmap(f)(*args), looped(f)(*args))

@@ -140,8 +140,11 @@ class Lowering:
         ufunc, args, out = instruction.ufunc, instruction.args, instruction.out
         _needs(ufunc is not None)
         dtypes = instruction.loop_dtypes()[:-1]
-        if ufunc is np.power and out.dtype in FLOATS and type(args[1]) in (int, float) and args[1] in range(-8, 17):
-            self._map(None, self._power(self._map(None, args[0], dtype=out.dtype), int(args[1])), out=out)
+        exponent = args[1] if ufunc is np.power and out.dtype in FLOATS and type(args[1]) in (int, float) else None
+        if exponent == 0.5 and out.shape:  # NumPy takes a root too, which differs from a power at -inf.
+            self._map(np.sqrt, args[0], out=out)
+        elif exponent is not None and exponent in range(-8, 17):
+            self._map(None, self._power(self._map(None, args[0], dtype=out.dtype), int(exponent)), out=out)
         else:
             _needs(ufuncs.is_worth_a_kernel(ufunc, dtypes, out.size))
             self._map(ufunc, *args, out=out, dtype=dtypes[0])
@@ -256,7 +259,7 @@ class Lowering:
         if not is_by_a_vector:
             # A tile needs the right factor's rows side by side in memory, or else both factors' long inner axes.
             are_long = inner >= _LONG_INNER and self.layout.strides(a)[-1] == self.layout.strides(b)[-2] == 1
-            _needs(are_long or inner <= 4 * LONG_SUM)  # Adding more terms one by one would lose digits.
+            _needs(inner <= (32 if are_long else 4) * LONG_SUM)  # Adding more terms one by one would lose digits.
             b = b if are_long or self.layout.strides(b)[-1] == 1 else self._once(Lowering._copy, b)
             out.order = tuple(range(out.ndim))
         left = self._expanded(a, (-1,) if a.ndim > 1 else (0, -1))

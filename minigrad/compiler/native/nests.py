@@ -42,7 +42,9 @@ class Nest:
 
     def _choose_lanes(self) -> int:
         maps = [step for step in self.steps if type(step) is Map]
-        if any(step.function in ufuncs.ONE_AT_A_TIME for step in maps):
+        # Of a product of many numbers, one lane's share could overflow though the whole does not.
+        has_product = any(type(step) is Reduce and step.function is np.multiply for step in self.steps)
+        if has_product or any(step.function in ufuncs.ONE_AT_A_TIME for step in maps):
             return 1
         dtypes = [place.dtype for place in self.places.values()] + [step.out.dtype for step in maps]
         lanes = machine.CPU.vector_bytes // max(dtypes, key=lambda dtype: (dtype.kind == "f", dtype.itemsize)).itemsize

@@ -13,7 +13,7 @@ from minigrad.ops import linalg, shape, sums
 
 def tuned(instruction: Instruction) -> Instruction:
     function, args, options, out = instruction.function, instruction.args, instruction.options, instruction.out
-    if function == np.add.reduce and len(args) == 2 and options.keys() <= {"keepdims"} and hasattr(args[0], "dtype"):
+    if function == np.add.reduce and options.keys() - {"keepdims"} == {"axis"} and hasattr(args[0], "dtype"):
         return _total(instruction)
     if len(args) == 2 and not options:
         if function is np.broadcast_to:
@@ -37,7 +37,7 @@ def _is_small_matrix(x: Any) -> bool:
 
 
 def _total(instruction: Instruction) -> Instruction:
-    x, axis = instruction.args
+    x, axis = instruction.args[0], instruction.options["axis"]
     axis = axis[0] if type(axis) is tuple and len(axis) == 1 else axis
     if axis is None and x.dtype == bool and not instruction.out.shape:
         return replace(instruction, function=count, args=(x,), options={})

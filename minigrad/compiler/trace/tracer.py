@@ -90,6 +90,7 @@ class Trace:
                 return tracer.trace.record(function, args, options, fixed_shape=fixed_shape)
         if not self.is_open:
             raise CompileError(_KEPT)
+        self.lineage[0].reads_memory_order |= function in (np.ravel, np.reshape)  # They may have order="K" or "A".
         written = tree.mapped(self.written, given)
         fixed_shape |= function in _FIXED_SHAPE or isinstance(getattr(function, "__self__", function), np.ufunc)
         fixed_shape &= all(tracer.variable.is_array or tracer.variable.weak for tracer in tracers)
