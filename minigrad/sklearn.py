@@ -60,22 +60,24 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         """All draws come from a generator of this call's own, so that other threads cannot change the result."""
         x, seed = _dense(x), check_random_state(self.random_state).randint(2**31 - 1)
         with drawing_from(np.random.default_rng(seed)):
-            model = self._new_model(x, outputs)
+            model = self._new_model(x.shape[1], outputs)
             loss = loss_for(model, predict(model, x[:2])[0].size)
             optimizer = optim.Adam(model.parameters(), self.lr, weight_decay=self.weight_decay)
             options: dict[str, Any] = {"epochs": self.epochs, "batch_size": self.batch_size, "compile": self.compile}
             history = fit(model, x, y, loss=loss, optimizer=optimizer, progress=False, **options)
+        if self.model is None:  # It has trained in float32, which is twice as quick, but predicts in the data's dtype.
+            model.astype(x.dtype)
         keeper_of_columns(model)[FITTED_COLUMNS] = list(getattr(self, "feature_names_in_", ())) or None
         self.model_, self.history_ = model.eval(), history
 
-    def _new_model(self, x: Array, outputs: int) -> nn.Module:
+    def _new_model(self, inputs: int, outputs: int) -> nn.Module:
         if self.model is not None:
-            model = copy.deepcopy(self.model) if isinstance(self.model, nn.Module) else self.model(x.shape[1], outputs)
+            model = copy.deepcopy(self.model) if isinstance(self.model, nn.Module) else self.model(inputs, outputs)
             if not isinstance(model, nn.Module):
                 raise SettingError(f"model must be an nn.Module, or a function that returns one, not {model!r:.60}.")
             return model
-        sizes = itertools.pairwise([x.shape[1], *np.atleast_1d(self.hidden).tolist(), outputs])
-        layers = [nn.Linear(*pair, dtype=x.dtype) for pair in sizes]
+        sizes = itertools.pairwise([inputs, *np.atleast_1d(self.hidden).tolist(), outputs])
+        layers = [nn.Linear(*pair) for pair in sizes]
         for layer in layers:
             nn.init.xavier_uniform_(layer.weight)
         return nn.Sequential(*[part for layer in layers for part in (layer, nn.ReLU())][:-1])

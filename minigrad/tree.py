@@ -18,9 +18,9 @@ def is_container(value: Any) -> bool:
 
 def branches(value: Any) -> Branches:
     """The (key, item) pairs of any list, tuple or mapping, and None for other things."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return enumerate(value)
-    return value.items() if isinstance(value, Mapping) else None
+    return value.items() if isinstance(value, (dict, Mapping)) else None
 
 
 def rebuilt(container: Any, items: list[Any]) -> Any:
@@ -34,7 +34,7 @@ def rebuilt(container: Any, items: list[Any]) -> Any:
 def fold(
     tree: Any,
     leaf: Callable[[Any, Path], Any],
-    join: Callable[[Any, list[Any], Path], Any] = lambda container, items, path: rebuilt(container, items),
+    join: Callable[[Any, list[Any], Path], Any],
     is_branch: Test = is_container,
     path: Path = (),
 ) -> Any:
@@ -46,7 +46,9 @@ def fold(
 
 def mapped(function: Callable[[Any], Any], tree: Any, is_branch: Test = is_container) -> Any:
     """The same tree, with `function` applied to each leaf."""
-    return fold(tree, lambda value, path: function(value), is_branch=is_branch)
+    if not is_branch(tree):
+        return function(tree)
+    return rebuilt(tree, [mapped(function, item, is_branch) for _, item in branches(tree) or ()])
 
 
 def converted(function: Callable[[Any], Any], tree: Any, is_branch: Test = is_container) -> Any:
@@ -56,9 +58,9 @@ def converted(function: Callable[[Any], Any], tree: Any, is_branch: Test = is_co
 
 def leaves(tree: Any, kind: Any = object, is_branch: Test = is_container) -> list[Any]:
     """The leaves of one kind, in order."""
-    found: list[Any] = []
-    fold(tree, lambda value, path: found.append(value), lambda *_: None, is_branch)
-    return [value for value in found if isinstance(value, kind)]
+    if not is_branch(tree):
+        return [tree] if isinstance(tree, kind) else []
+    return [leaf for _, item in branches(tree) or () for leaf in leaves(item, kind, is_branch)]
 
 
 def refilled(tree: Any, items: Iterable[Any]) -> Any:

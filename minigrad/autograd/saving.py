@@ -61,9 +61,15 @@ def free(passed: Iterable[tuple[Node, Array]]) -> None:
 def copied(settings: Settings) -> Settings:
     """Settings are saved for backward too, so index arrays and lists among them are copied like any other input."""
     for value in settings.values():
-        if type(value) not in UNCHANGING and not (type(value) is tuple and UNCHANGING.issuperset(map(type, value))):
+        if type(value) not in UNCHANGING and not _is_unchanging_tuple(value):
             return tree.mapped(_copied_setting, settings)  # type: ignore[no-any-return]
     return settings
+
+
+def _is_unchanging_tuple(value: Any) -> bool:
+    return isinstance(value, tuple) and (
+        UNCHANGING.issuperset(map(type, value)) or all(map(_is_unchanging_tuple, value))
+    )
 
 
 def _copied_setting(setting: Any) -> Any:
