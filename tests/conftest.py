@@ -7,10 +7,10 @@ import minigrad as mg
 
 os.environ["MPLBACKEND"] = "Agg"
 
-# Seeded and quick by default. HYPOTHESIS_PROFILE=thorough explores afresh, with fifty times the examples.
+# Seeded and quick by default. HYPOTHESIS_PROFILE=thorough explores afresh, with a hundred times the examples.
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=30, derandomize=True, **_COMMON)
-settings.register_profile("thorough", max_examples=1500, derandomize=False, **_COMMON)
+settings.register_profile("thorough", max_examples=3000, derandomize=False, **_COMMON)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 _CPU_FEATURES = {"generic": "", "x86-64-v3": "+avx2"}

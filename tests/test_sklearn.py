@@ -48,6 +48,7 @@ def with_dropout(inputs, outputs):
     return nn.Sequential(nn.Linear(inputs, 8), nn.Dropout(0.5), nn.Linear(8, outputs))
 
 
+@pytest.mark.sweep
 def test_a_seed_gives_one_result_in_any_thread_or_process_and_leaves_the_shared_generator_alone():
     def trained(seed):
         return Regressor(with_dropout, epochs=40, batch_size=7, random_state=seed).fit(X, X[:, :2]).predict(X)

@@ -92,10 +92,10 @@ LAYERS = [
 ]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("case", LAYERS, ids=lambda case: type(case[0]).__name__)
-@pytest.mark.parametrize("order", [1, pytest.param(2, marks=pytest.mark.sweep)])
-def test_a_layer_has_right_derivatives(case, order, seed):
-    check_module(*case, order=order, seed=seed, examples=20)
+def test_a_layer_has_right_first_and_second_derivatives(case, seed):
+    check_module(*case, order=2, seed=seed, examples=20)
 
 
 def test_every_public_layer_is_checked():

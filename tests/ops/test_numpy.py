@@ -12,6 +12,7 @@ import minigrad as mg
 from minigrad.testing import check_gradients
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::minigrad.errors.BroadcastWarning")
 @given(st.data())

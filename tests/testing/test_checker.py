@@ -149,6 +149,7 @@ AWKWARD = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", BUGS)
 def test_a_planted_bug_is_caught_and_its_snippet_reproduces_it(name, seed):
     function, options, words = BUGS[name]
