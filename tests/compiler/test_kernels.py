@@ -233,6 +233,19 @@ def test_a_generated_scan_and_its_gradient_match_the_plain_loop(formulas, size, 
     assert compiled.eager_calls == 0
 
 
+@pytest.mark.parametrize("size", [3, 19])
+def test_a_carry_is_not_overwritten_while_other_elements_still_need_it(size):
+    loop = lambda a: mg.scan(lambda a, _: (a.T + a[::-1], None), a, length=3)[0]
+    a = whole_numbers(0, (size, size), float)
+    assert_same(in_a_kernel(loop, a), loop(a))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_long_rows_times_long_columns_that_end_part_way_through_a_vector(dtype):
+    a, b = whole_numbers(0, (5, 259), dtype) / 64, whole_numbers(1, (7, 259), dtype) / 64
+    assert_same(in_a_kernel(lambda a, b: a @ b.T, a, b), a @ b.T)
+
+
 def pendulum(y):
     slope = lambda y: np.stack([y[1], -np.sin(y[0])])
     k1 = slope(y)
@@ -301,7 +314,13 @@ def test_machine_code_is_freed_with_its_program(monkeypatch):
 
 @pytest.mark.parametrize(
     ("formula", "start"),
-    [(lambda n: n * 1000 + 7, 1), (lambda n: 1 / (n - 1) + 1.5, 3.0), (lambda n: n**3, 7.0), (lambda n: n - 1, 2**70)],
+    [
+        (lambda n: n + 2**61, 5),
+        (lambda n: n * 1000 + 7, 1),
+        (lambda n: 1 / (n - 1) + 1.5, 3.0),
+        (lambda n: n**3, 7.0),
+        (lambda n: n - 1, 2**70),
+    ],
 )
 def test_pythons_own_numbers_stay_exact_or_raise_as_in_python(formula, start):
     def history(wrap):

@@ -114,3 +114,14 @@ def test_the_advice_is_in_nobodys_way():
     assert pickle.loads(pickle.dumps(F.relu)) is F.relu
     with pytest.raises(TypeError, match="no arguments"):
         nn.ReLU(3)
+
+
+def test_dropout_comes_only_between_recurrent_layers_and_only_in_training():
+    x = np.sin(np.arange(24.0)).reshape(3, 2, 4)
+    for layer, inputs, drops in [
+        (nn.GRU(4, 4, dropout=0.5), [x], False),
+        (nn.GRU(4, 4, 2, dropout=0.5), [x], True),
+        (nn.MultiheadAttention(4, 2, dropout=0.5), [x, x, x], True),
+    ]:
+        training, first, second = (layer.train(mode)(*inputs)[0].tolist() for mode in (True, False, False))
+        assert first == second and (training != first) == drops

@@ -126,3 +126,16 @@ def test_one_deficient_example_does_not_take_away_the_others_residuals():
 @pytest.mark.parametrize("order", ["fro", "nuc", 2, -2, 1])
 def test_a_matrix_norm_has_no_slope_at_zero(order):
     assert not mg.grad(lambda a: np.linalg.norm(a, order))(np.zeros((2, 2))).any()
+
+
+def test_eigh_reads_the_triangle_that_it_is_told_to():
+    a = RNG.normal(size=(3, 3))
+    assert_allclose(np.linalg.eigvalsh(leaf(a), "U").numpy(), np.linalg.eigvalsh(a, "U"))
+    assert not np.tril(mg.grad(lambda a: np.linalg.eigvalsh(a, "U")[0])(a), -1).any()
+
+
+@pytest.mark.parametrize("shape", [(5, 2), (2, 5)])
+def test_the_factors_of_an_oblong_svd_multiply_back_to_the_matrix(shape):
+    a, weights = RNG.normal(size=(2, *shape))
+    rebuilt = lambda u, sizes, vh: np.sum((u * sizes) @ vh * weights)
+    assert_allclose(mg.grad(lambda a: rebuilt(*np.linalg.svd(a, False)))(a), weights)

@@ -50,6 +50,13 @@ def test_a_schedule_shows_its_own_settings():
     assert list(inspect.signature(ReduceLROnPlateau).parameters)[:2] == ["optimizer", "mode"]
 
 
+def test_an_error_under_constraints_leaves_the_starting_weights():
+    w, calls = nn.Parameter([5.0]), [0] * 4
+    with pytest.raises(IndexError):
+        optim.minimize(lambda: (w**2).sum() + calls.pop(), [w], "COBYLA", constraints={"type": "ineq", "fun": sum})
+    assert w.item() == 5
+
+
 @pytest.mark.parametrize("trouble", [KeyboardInterrupt, NonFiniteError])
 def test_an_error_leaves_the_best_weights_so_far(trouble):
     (model, closure), losses = line(), []

@@ -263,3 +263,12 @@ def test_ctrl_c_at_any_point_leaves_a_whole_step_or_none():
     whole, none = stepped(math.inf)[1], stepped(0)[1]
     outcomes = list(itertools.takewhile(lambda outcome: outcome[0], map(stepped, itertools.count())))
     assert {state for _, state in outcomes} == {whole, none} and whole != none
+
+
+def test_adagrads_rate_decays_from_its_second_step():
+    w = nn.Parameter([0.0])
+    optimizer = optim.Adagrad([w], lr=1, lr_decay=0.5, eps=0)
+    for _ in range(2):
+        w.grad = [3.0]
+        optimizer.step()
+    assert w.item() == pytest.approx(-1 - 1 / (1.5 * 2**0.5))

@@ -59,6 +59,7 @@ def test_the_normals_tails(name):
 def test_poisson():
     for mu, name in itertools.product([0, 1e-9, 3, 1e6, -1], ["logpmf", "pmf"]):
         assert_as_scipys(getattr(stats.poisson, name), getattr(scipy.stats.poisson, name), POINTS[1:-2], mu, 1)
+    assert stats.poisson.pmf(2.5, 3) == 0
 
 
 @pytest.mark.parametrize(
@@ -179,6 +180,8 @@ def test_linear_algebra():
     for trans, lower, unit in itertools.product([0, "T", 2], [False, True], [False, True]):
         assert_as_scipys(linalg.solve_triangular, scipy.linalg.solve_triangular, a, b, trans, lower, unit)
         assert_as_scipys(linalg.cho_solve, scipy.linalg.cho_solve, (a, lower), b[:, 0].copy())
+    with_ones = lambda a: linalg.solve_triangular(a, b, unit_diagonal=True).sum()
+    assert not np.tril(mg.grad(with_ones)(a)).any()
     assert_as_scipys(linalg.expm, scipy.linalg.expm, np.stack([a, -30 * a]))
     stacks = linalg.solve_triangular(np.stack([a, 2 * a]), b[:, 0])
     assert_allclose(stacks, scipy.linalg.solve_triangular(a, b[:, 0]) / [[1], [2]])

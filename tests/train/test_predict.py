@@ -35,6 +35,13 @@ def test_it_is_evaluation_mode_and_leaves_the_model_as_it_was():
     assert_allclose(found, model.eval()(FRAME).numpy(), atol=1e-6, strict=True)
 
 
+def test_a_part_in_training_mode_is_switched_too():
+    model = trained().eval()
+    expected = mg.predict(model, FRAME)
+    model[2].train()
+    assert_equal(mg.predict(model, FRAME), expected)
+
+
 def test_threads_do_not_switch_dropout_back_on_for_each_other():
     model = trained()
     with ThreadPoolExecutor(4) as threads:

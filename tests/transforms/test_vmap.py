@@ -298,3 +298,9 @@ def test_a_convolution_with_a_long_kernel(taps):
     for mode in ("full", "same", "valid"):
         f, args = lambda a, v, mode=mode: np.convolve(a, v, mode), (normal(2, 40), normal(2, taps))
         assert_same(mg.vmap(f)(*args), looped(f)(*args))
+
+
+@pytest.mark.parametrize("transform", [np.fft.fft, np.fft.ifft, np.fft.rfft, np.fft.irfft])
+def test_a_fourier_transform_keeps_its_settings(transform, no_loop):
+    f = lambda x: transform(x, 5, 0, "ortho")
+    assert_same(mg.vmap(f)(normal(2, 4, 3)), looped(f)(normal(2, 4, 3)))
