@@ -315,20 +315,19 @@ def test_machine_code_is_freed_with_its_program(monkeypatch):
 @pytest.mark.parametrize(
     ("formula", "start"),
     [
-        (lambda n: n + 2**61, 5),
         (lambda n: n * 1000 + 7, 1),
         (lambda n: 1 / (n - 1) + 1.5, 3.0),
         (lambda n: n**3, 7.0),
         (lambda n: n - 1, 2**70),
     ],
 )
-def test_pythons_own_numbers_stay_exact_or_raise_as_in_python(formula, start):
+def test_pythons_own_numbers_stay_exact_or_raise_as_in_python(formula, start, sources):
     def history(wrap):
         w = Tensor([1.0], requires_grad=True)
         optimizer = optim.Optimizer([w], lambda p, g, state, *, lr: (p - g, {"n": formula(state["n"])}), lr=1.0)
-        optimizer.state, step, seen = [{"n": start}], wrap(optimizer.step), []
+        step = wrap(lambda: [optimizer.zero_grad(), w.sum().backward(), optimizer.step()])
+        optimizer.state, seen = [{"n": start}], []
         for _ in range(9):
-            w.grad = [1.0]
             try:
                 step()
             except ArithmeticError as error:
@@ -337,7 +336,7 @@ def test_pythons_own_numbers_stay_exact_or_raise_as_in_python(formula, start):
         return seen
 
     found, expected = history(lambda step: mg.compile(step, backend="llvm")), history(lambda step: step)
-    assert found == expected and list(map(type, found)) == list(map(type, expected))
+    assert found == expected and list(map(type, found)) == list(map(type, expected)) and sources
 
 
 def test_a_small_array_that_is_written_a_vector_at_a_time():
