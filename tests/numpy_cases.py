@@ -135,7 +135,7 @@ CASES |= {
     "clip one side": (lambda x, y: np.clip(x, None, y) + np.clip(x, y, None), broadcast(2)),
     "where": (lambda c, x, y: np.where(c > 0, x, y), broadcast(3)),
     "power of numbers": (lambda x: x**3 + x**2 + x**0 + 2.0 ** np.sin(x), one()),
-    "astype": (lambda x: np.astype(x, np.float64) * x.astype(int).astype(x.dtype), one()),
+    "astype": (lambda x: np.astype(np.atleast_1d(x), np.float64) * x.astype(int).astype(x.dtype), one()),
     "var with ddof": (lambda x: np.var(x, 1, ddof=1) + x.std(-1, ddof=1), fixed((2, 3))),
     "logsumexp": (lambda x, axis: np.logaddexp.reduce(x, axis), with_axis()),
     "mg.logsumexp": (mg.logsumexp, with_axes()),

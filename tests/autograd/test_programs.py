@@ -35,7 +35,7 @@ def test_a_program_gives_numpys_values(program, dtype, is_recorded):
 @many
 @given(programs())
 def test_a_programs_gradient_is_the_slope_of_numpys_values(program):
-    x, function = program.input(float), program.function()
+    x, function = program.input(float, shift=0.3), program.function()  # An exact 0 would make products tie in a sort.
     weights, direction = np.cos(np.arange(function(x).size)), program.input(float, shift=1)
     gradient = unless_refused(program, mg.grad(lambda x: function(x) @ weights), x)
 

@@ -156,11 +156,12 @@ def test_logsumexp_has_slopes_beside_impossible_terms():
 
 def test_logsumexp():
     a = np.array(
-        [[0, -50, -60], [1e4, 1e4, 3], [-np.inf] * 3, [np.inf, 0, 1], [np.nan, 0, 1], [-1e4, -1e4 - 1, -np.inf]]
+        [[0, -5, -6], [1e4, 1e4, 3], [-np.inf] * 3, [np.inf, 0, 1], [np.nan, 0, 1], [-1e4, -1e4 - 1, -np.inf]]
     )
     for b, axis, keepdims in itertools.product([None, 2.0, np.array([1, 3, 0.5])], [1, 0, None], [False, True]):
         assert_as_scipys(special.logsumexp, scipy.special.logsumexp, a, axis, b, keepdims)
     assert_as_scipys(special.logsumexp, scipy.special.logsumexp, a[:2], 1, np.array([0, 1, 0.5]))
+    assert_allclose(special.logsumexp([0.0, -50, -60]), np.exp(-50) + np.exp(-60), rtol=1e-14)
     signed = {"b": np.array([1.0, -3, 1]), "axis": 1, "return_sign": True}
     for found, expected in zip(special.logsumexp(a[:2], **signed), scipy.special.logsumexp(a[:2], **signed)):
         assert_allclose(found, expected)

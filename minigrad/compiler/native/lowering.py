@@ -143,8 +143,8 @@ class Lowering:
         exponent = args[1] if ufunc is np.power and out.dtype in FLOATS and type(args[1]) in (int, float) else None
         if exponent == 0.5 and out.shape:  # NumPy takes a root too, which differs from a power at -inf.
             self._map(np.sqrt, args[0], out=out)
-        elif exponent is not None and exponent in range(-8, 17):
-            self._map(None, self._power(self._map(None, args[0], dtype=out.dtype), int(exponent)), out=out)
+        elif exponent in range(-8, 17) and not out.weak:
+            self._map(None, self._power(self._map(None, args[0], dtype=out.dtype), int(args[1])), out=out)
         else:
             _needs(ufuncs.is_worth_a_kernel(ufunc, dtypes, out.size))
             self._map(ufunc, *args, out=out, dtype=dtypes[0])
