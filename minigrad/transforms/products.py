@@ -10,7 +10,7 @@ import numpy as np
 from minigrad import tree
 from minigrad.arrays import FLOATS, Function
 from minigrad.autograd import Tensor, as_tensor
-from minigrad.autograd.gradients import gradients_or_zeros, uses_only_our_rules
+from minigrad.autograd.gradients import gradients_or_zeros, retire, uses_only_our_rules
 from minigrad.autograd.mode import grad_mode
 from minigrad.errors import DTypeError, GraphError, ShapeError
 from minigrad.ops import holds, plain
@@ -62,6 +62,7 @@ class Pushforward:
         self.vs = [Tensor(np.ones(out.shape, out.dtype if out.dtype in FLOATS else float), True) for out in outs]
         with np.errstate(all="ignore"):  # Only the graph of this pass is used, not its values.
             self.pulled = gradients_or_zeros(outs, variables, self.vs, create_graph=True)
+        retire(self.vs)
 
     def __call__(self, directions: Sequence[Any], create_graph: bool) -> list[Tensor]:
         """A direction of None leaves its variable where it is."""
