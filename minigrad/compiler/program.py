@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from collections.abc import Collection, Iterable
@@ -57,9 +56,8 @@ class Instruction:
     is_view: bool = False  # The result shares memory with an argument.
     shape_may_vary: bool = False  # Nothing says that values do not decide the result's shape.
 
-    @functools.cached_property
-    def variables(self) -> list[Variable]:
-        return tree.leaves((self.args, self.options), Variable)
+    def __post_init__(self) -> None:
+        self.variables: list[Variable] = tree.leaves((self.args, self.options), Variable)
 
     @property
     def ufunc(self) -> Any:

@@ -135,9 +135,9 @@ class Trace:
         """A function failed part-way and will be called whole, so what it drew must not be drawn twice."""
         self.errors = [each for each in self.errors if each[0] < len(self.instructions)]
         failed = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
-        abandoned = [instruction for instruction, frames in self._draws if any(frame in failed for frame in frames)]
-        for instruction in abandoned:
-            instruction.function, instruction.args, instruction.options = np.zeros, (instruction.out.shape,), {}
+        for instruction, frames in self._draws:
+            if any(frame in failed for frame in frames):
+                vars(instruction).update(function=np.zeros, args=(instruction.out.shape,), options={}, variables=[])
 
     def _traced(self, variable: Variable, value: Any, sources: list[Tracer], function: Function) -> Any:
         if variable.weak or variable.is_array:
