@@ -62,6 +62,12 @@ def matrices():
     return st.sampled_from([(1, 1), (2, 2), (3, 3), (3, 2), (2, 3), (4, 1), (2, 3, 2)]).flatmap(S.arrays_like)
 
 
+def is_in_numpy_2_0(arguments):
+    """That version fails on an empty array with an empty result, so it has nothing to compare with."""
+    x, axis, _ = arguments
+    return np.lib.NumpyVersion(np.__version__) >= "2.1.0" or x.sum(axis).size > 0
+
+
 def together(*results):
     return np.concatenate(results, axis=None)
 
@@ -264,7 +270,7 @@ CASES |= {
 # Everyday functions.
 CASES |= {
     "cumprod": (lambda x, axis: np.cumprod(np.sin(x), axis).ravel() + np.cos(x).cumprod(), with_axis()),
-    "average": (lambda x, axis, keep: np.average(x, axis, keepdims=keep), with_axes()),
+    "average": (lambda x, axis, keep: np.average(x, axis, keepdims=keep), with_axes().filter(is_in_numpy_2_0)),
     "weighted average": (
         lambda x, w: together(*np.average(x, (2, 0), positive(w), True), np.average(w, weights=positive(w))),
         fixed((2, 2, 3), (3, 2)),
@@ -301,7 +307,7 @@ CASES |= {
     "nan_to_num": (lambda x: np.nan_to_num(x + np.array([0, np.nan, np.inf], x.dtype), nan=2, posinf=3), fixed((2, 3))),
     "nansum": (lambda x, axis, keep: np.nansum(np.where(x > 1, np.nan, x), axis, keepdims=keep), with_axes()),
     "nanmean": (lambda x: np.nanmean(x + np.array([0, np.nan, 0], x.dtype), 1), fixed((2, 3))),
-    "median": (lambda x, axis, keep: np.median(x, axis, keepdims=keep), with_axes()),
+    "median": (lambda x, axis, keep: np.median(x, axis, keepdims=keep), with_axes().filter(is_in_numpy_2_0)),
     "partition": (
         lambda x: together(np.partition(x, 1), np.partition(x, [0, 2], 0), np.partition(x, 5, None)),
         fixed((3, 4)),

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import scipy.special
-from hypothesis import given, reject
+from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from numpy_cases import CASES
@@ -24,8 +24,6 @@ def test_the_value_shape_and_dtype_are_numpys(name, data):
     tensors = [mg.Tensor(x, requires_grad=True) if is_float(x) else x for x in arrays]
     try:
         expected = np.asarray(function(*arrays))
-    except ZeroDivisionError:  # NumPy 2.0 has no average of an empty array to compare with.
-        reject()
     except ValueError:
         with pytest.raises((ValueError, IndexError)):
             function(*tensors)
