@@ -90,13 +90,21 @@ def _polyval(p: Array, x: Array) -> Array:
     return total
 
 
-@implements(np.sinc)
-def _sinc(x: Array) -> Array:
-    """Near 0 the quotient's derivatives lose their digits, so there it is the series."""
+@op(numpy=np.sinc, complex=True)
+def sinc(x: Array) -> Array:
+    y = np.where(x == 0, 1e-20, x * np.pi)
+    return np.sin(y) / y
+
+
+def _sinc_rule(g: Array, out: Array, x: Array) -> Array:
+    """Near 0 the quotient loses its digits, so there it is the series."""
     y = x * np.pi
     is_small = abs(plain(y)) < 0.5
-    small, large = keep(y, is_small), np.where(is_small, 1, y)
-    series = 0.0
-    for n in range(17, 0, -2):
-        series = 1 / math.factorial(n) - series * small * small
-    return np.where(is_small, series, np.sin(large) / large)
+    small, large, series = keep(y, is_small), np.where(is_small, 1, y), 0.0
+    squares = small * small
+    for n in range(16, 0, -2):
+        series = -n / math.factorial(n + 1) - series * squares
+    return g * np.pi * np.where(is_small, series * small, (np.cos(large) - out) / large)
+
+
+sinc.defvjp(_sinc_rule)

@@ -91,7 +91,8 @@ def test_the_elementary_functions_keep_their_digits_and_their_signed_zeros(dtype
     info = np.finfo(dtype)
     sizes = [np.geomspace(float(info.smallest_subnormal), info.max / 2, 50_000), np.linspace(0, 760, 50_000)]
     sizes = np.concatenate([*sizes, np.linspace(0, 2, 50_000), [np.inf, np.nan]])
-    x, every = np.concatenate([sizes, -sizes]).astype(dtype), lambda x: [f(x) for f in ufuncs.LONG]
+    x = np.concatenate([sizes, -sizes]).astype(dtype)
+    every = lambda x: [f(*(x, x * 0)[: f.nin]) for f in ufuncs.LONG]
     for found, exact in zip(in_a_kernel(every, x), every(x.astype(np.longdouble))):
         assert_allclose(found, exact.astype(dtype), rtol=3 * info.eps, atol=info.smallest_subnormal)
         assert_array_equal(np.signbit(found[x == 0]), np.signbit(exact[x == 0]))

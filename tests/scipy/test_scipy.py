@@ -155,9 +155,7 @@ def test_logsumexp_has_slopes_beside_impossible_terms():
 
 
 def test_logsumexp():
-    a = np.array(
-        [[0, -5, -6], [1e4, 1e4, 3], [-np.inf] * 3, [np.inf, 0, 1], [np.nan, 0, 1], [-1e4, -1e4 - 1, -np.inf]]
-    )
+    a = np.array([[0, -5, -6], [1e4, 1e4, 3], [-np.inf] * 3, [np.inf, 0, 1], [np.nan, 0, 1], [-1e4, -1e4 - 1, -np.inf]])
     for b, axis, keepdims in itertools.product([None, 2.0, np.array([1, 3, 0.5])], [1, 0, None], [False, True]):
         assert_as_scipys(special.logsumexp, scipy.special.logsumexp, a, axis, b, keepdims)
     assert_as_scipys(special.logsumexp, scipy.special.logsumexp, a[:2], 1, np.array([0, 1, 0.5]))

@@ -136,7 +136,7 @@ class Cell:
         value.code.do(f"store {value}, ptr {self._pointer}")
 
 
-def _operator(**by_kind: str) -> Any:
+def _operator(**by_kind: str) -> Callable[[Value, Any], Value]:
     """An operator, from its instruction for floats (f), signed (i) and unsigned (u) integers, and booleans (b)."""
 
     def operate(self: Value, other: Any) -> Value:
@@ -147,7 +147,7 @@ def _operator(**by_kind: str) -> Any:
     return operate
 
 
-def _ordering(name: str) -> Any:
+def _ordering(name: str) -> Callable[[Value, Any], Value]:
     return _operator(f=f"fcmp o{name}", i=f"icmp s{name}", u=f"icmp u{name}", b=f"icmp u{name}")
 
 
@@ -182,7 +182,7 @@ class Value:
         return self.code.value(f"fneg {self}", self.dtype, self.lanes) if is_float else self.like(0) - self
 
     def __invert__(self) -> Value:
-        return self ^ -1  # type: ignore[no-any-return]
+        return self ^ -1
 
     def where(self, condition: Value, otherwise: Any) -> Value:
         """This where the condition is true."""
@@ -208,7 +208,7 @@ class Value:
         if old == dtype:
             return self
         if dtype.kind == "b":
-            return self.differs(0)  # type: ignore[no-any-return]
+            return self.differs(0)
         if old.kind == "f":
             return self._converted("fpext" if dtype.itemsize > old.itemsize else "fptrunc", dtype)
         if dtype.kind == "f":

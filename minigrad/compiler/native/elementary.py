@@ -37,7 +37,7 @@ def _split(x: Value, low: float, high: float) -> tuple[Value, Value]:
 
 def _power_of_two(k: Value, like: Value) -> Value:
     info = np.finfo(like.dtype)
-    return ((k + (info.maxexp - 1)) << info.nmant).view(like.dtype)  # type: ignore[no-any-return]
+    return ((k + (info.maxexp - 1)) << info.nmant).view(like.dtype)
 
 
 def exp(x: Value) -> Value:
@@ -45,7 +45,7 @@ def exp(x: Value) -> Value:
     k, rest = _split(x, -limit, limit)
     half = k >> 1  # 2^k goes in as two factors, so that the result overflows and underflows where it should.
     first = _power_of_two(half, x)
-    return rest.times_plus(first, first) * _power_of_two(k - half, x)  # type: ignore[no-any-return]
+    return rest.times_plus(first, first) * _power_of_two(k - half, x)
 
 
 def expm1(x: Value) -> Value:
@@ -53,7 +53,7 @@ def expm1(x: Value) -> Value:
     half = k >> 1
     first = _power_of_two(half, x)
     result = rest.times_plus(first, first - _power_of_two(half - k, x)) * _power_of_two(k - half, x)
-    return result.call("llvm.copysign", x)  # type: ignore[no-any-return]
+    return result.call("llvm.copysign", x)
 
 
 def tanh(x: Value) -> Value:
@@ -61,7 +61,7 @@ def tanh(x: Value) -> Value:
     k, rest = _split(x + x, -40, 40)
     scale = _power_of_two(k, x)
     m = rest.times_plus(scale, scale - 1)
-    return (m / (m + 2)).call("llvm.copysign", x)  # type: ignore[no-any-return]
+    return (m / (m + 2)).call("llvm.copysign", x)
 
 
 def log(x: Value) -> Value:
@@ -84,4 +84,33 @@ def log1p(x: Value) -> Value:
     rounded = x + 1
     correction = (x - (rounded - 1)) / rounded
     result = log(rounded) + correction.where(correction.equals(correction), 0)
-    return result.call("llvm.copysign", x)  # type: ignore[no-any-return]
+    return result.call("llvm.copysign", x)
+
+
+def sinh(x: Value) -> Value:
+    """2 sinh(x / 2) cosh(x / 2), which overflows no sooner than the result does."""
+    m = expm1(x.call("llvm.fabs") * 0.5)
+    inverse = x.like(1) / (m + 1)
+    return (m * (inverse + 1) * ((m + 1 + inverse) * 0.5)).call("llvm.copysign", x)
+
+
+def cosh(x: Value) -> Value:
+    root = exp(x.call("llvm.fabs") * 0.5)
+    return (root * 0.5).times_plus(root, x.like(0.5) / (root * root))
+
+
+def arcsinh(x: Value) -> Value:
+    size = x.call("llvm.fabs")
+    is_huge = size > 1e17  # There the square might overflow, and the result is log(2 |x|).
+    rest = size * size / (size.times_plus(size, 1).call("llvm.sqrt") + 1)
+    return (log1p(size.where(is_huge, size + rest)) + x.like(math.log(2)).where(is_huge, 0)).call("llvm.copysign", x)
+
+
+def arctanh(x: Value) -> Value:
+    size = x.call("llvm.fabs")
+    return (log1p((size + size) / (x.like(1) - size)) * 0.5).call("llvm.copysign", x)
+
+
+def logaddexp(x: Value, y: Value) -> Value:
+    gap = (x - y).call("llvm.fabs").where(x.differs(y), 0)  # Two equal infinities have no gap.
+    return x.where(x > y, y) + log1p(exp(-gap))

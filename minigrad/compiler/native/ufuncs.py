@@ -72,16 +72,13 @@ _FOR_FLOATS: dict[Any, Function] = {
 }
 # These take dozens of instructions each.
 LONG: dict[Any, Function] = {
-    np.exp: elementary.exp,
-    np.expm1: elementary.expm1,
-    np.tanh: elementary.tanh,
-    np.log: elementary.log,
-    np.log1p: elementary.log1p,
+    getattr(np, name): getattr(elementary, name)
+    for name in ("exp", "expm1", "log", "log1p", "logaddexp", "sinh", "cosh", "tanh", "arcsinh", "arctanh")
 }
 # These take one number at a time, so on more than a few NumPy is quicker.
 ONE_AT_A_TIME = {
     getattr(np, name): _from_the_c_library(name)
-    for name in ("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "log2", "log10", "hypot", "pow")
+    for name in ("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "log2", "log10", "hypot", "pow")
 }
 _FEW = 128
 
