@@ -7,7 +7,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
-from timing import answer, ask, print_table, seconds_per_call, side_by_side, start_process
+from timing import answer, ask, print_table, report_ready, seconds_per_call, side_by_side, start_process
 
 
 def ode(lib, rng, steps):
@@ -166,7 +166,7 @@ def serve(name, job, dtype):
     function, arguments = JOBS[job](lib, np.random.default_rng(0))
     arguments = lib.put(lib.map(lambda x: x.astype(dtype) if x.dtype.kind == "f" else x, arguments))
     compiled = lib.compile(function)
-    input()
+    report_ready()
     start = time.perf_counter()
     result = lib.wait(compiled(*arguments))
     first = time.perf_counter() - start
@@ -177,7 +177,7 @@ def serve(name, job, dtype):
 
 def row(job, dtype, cores):
     processes = [start_process(__file__, "--serve", name, job, dtype, cores=cores) for name in ("minigrad", "jax")]
-    time.sleep(1.5)  # So that no import overlaps a first call.
+    list(map(ask, processes))  # Once all are ready, no import can overlap a first call.
     ours, theirs = map(ask, processes)
     np.testing.assert_allclose(sorted(ours["sizes"]), sorted(theirs["sizes"]), 1e-3 if dtype == "float32" else 1e-9)
     times = side_by_side({i: partial(ask, process) for i, process in enumerate(processes)}, 7)

@@ -63,6 +63,13 @@ def ask(process):
     return json.loads(process.stdout.readline())
 
 
+def report_ready():
+    """In a process that has finished importing. It then waits for its turn."""
+    input()
+    answer("ready")
+    input()
+
+
 def answer(value):
     print(json.dumps(value), flush=True)
 

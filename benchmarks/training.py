@@ -8,7 +8,7 @@ import time
 from functools import partial
 
 from steps import STEPS, chain
-from timing import answer, ask, peak_megabytes, print_table, seconds_per_call, side_by_side, start_process
+from timing import answer, ask, peak_megabytes, print_table, report_ready, seconds_per_call, side_by_side, start_process
 from workloads import CHAIN_OPS, OTHER_SIZES, WORKLOADS
 
 RATIOS = {
@@ -20,7 +20,7 @@ RATIOS = {
 
 def serve(library, name):
     """Report the first steps, then time one round whenever asked."""
-    input()
+    report_ready()
     step = chain(library) if name == "chain" else STEPS[library]((WORKLOADS | OTHER_SIZES)[name])
     if step is None:
         return answer(None)
@@ -37,7 +37,7 @@ def serve(library, name):
 
 def measure(name, libraries, cores):
     processes = {library: start_process(__file__, "--serve", library, name, cores=cores) for library in libraries}
-    time.sleep(0.3 * len(processes))  # So that no start-up overlaps a first call.
+    list(map(ask, processes.values()))  # Once all are ready, no start-up can overlap a first call.
     results = {library: result for library, process in processes.items() if (result := ask(process))}
     losses = {library: result["loss"] for library, result in results.items()}
     if not all(math.isclose(loss, min(losses.values()), rel_tol=2e-3) for loss in losses.values()):
