@@ -11,6 +11,8 @@ from minigrad.ops.registry import NUMPY_FUNCTIONS
 from minigrad.scipy import linalg, special, stats
 from minigrad.testing import strategies as S
 
+IS_NUMPY_2_0 = np.lib.NumpyVersion(np.__version__) < "2.1.0"
+
 
 def shapes(min_dims=0, max_dims=3):
     """Empty arrays are among them."""
@@ -65,7 +67,7 @@ def matrices():
 def is_in_numpy_2_0(arguments):
     """That version fails on an empty array with an empty result, so it has nothing to compare with."""
     x, axis, _ = arguments
-    return np.lib.NumpyVersion(np.__version__) >= "2.1.0" or x.sum(axis).size > 0
+    return not IS_NUMPY_2_0 or x.sum(axis).size > 0
 
 
 def together(*results):
@@ -141,7 +143,10 @@ CASES |= {
     "clip one side": (lambda x, y: np.clip(x, None, y) + np.clip(x, y, None), broadcast(2)),
     "where": (lambda c, x, y: np.where(c > 0, x, y), broadcast(3)),
     "power of numbers": (lambda x: x**3 + x**2 + x**0 + 2.0 ** np.sin(x), one()),
-    "astype": (lambda x: np.astype(np.atleast_1d(x), np.float64) * x.astype(int).astype(x.dtype), one()),
+    "astype": (
+        lambda x: np.astype(x, np.float64) * x.astype(int).astype(x.dtype),
+        one(min_dims=1 if IS_NUMPY_2_0 else 0),  # That version's astype refuses a scalar.
+    ),
     "var with ddof": (lambda x: np.var(x, 1, ddof=1) + x.std(-1, ddof=1), fixed((2, 3))),
     "logsumexp": (lambda x, axis: np.logaddexp.reduce(x, axis), with_axis()),
     "mg.logsumexp": (mg.logsumexp, with_axes()),
@@ -226,7 +231,7 @@ CASES |= {
     ),
     "full svd": (lambda a: np.linalg.svd(graded(a)).Vh ** 2, fixed((3, 2))),
     "qr": (lambda a: together(*np.linalg.qr(graded(a)), np.linalg.qr(graded(a), "r")), matrices()),
-    "complete qr": (lambda a: np.linalg.qr(graded(a), "complete").R, fixed((3, 2))),
+    "complete qr": (lambda a: np.linalg.qr(graded(a), "complete").R, matrices()),
     "pinv": (lambda a: np.linalg.pinv(graded(a)), matrices()),
     "pinv of rank 1": (lambda a, b: np.linalg.pinv(np.outer(positive(a), positive(b)), 1e-6), fixed((3,), (2,))),
     "lstsq": (
