@@ -20,7 +20,7 @@ def branches(value: Any) -> Branches:
     """The (key, item) pairs of any list, tuple or mapping, and None for other things."""
     if isinstance(value, (list, tuple)):
         return enumerate(value)
-    return value.items() if isinstance(value, (dict, Mapping)) else None
+    return value.items() if isinstance(value, (dict, Mapping)) else None  # `dict` is the quicker test.
 
 
 def rebuilt(container: Any, items: list[Any]) -> Any:
@@ -45,7 +45,7 @@ def fold(
 
 
 def mapped(function: Callable[[Any], Any], tree: Any, is_branch: Test = is_container) -> Any:
-    """The same tree, with `function` applied to each leaf."""
+    """The same tree, with `function` applied to each leaf. It is quicker than `fold`, as it builds no paths."""
     if not is_branch(tree):
         return function(tree)
     return rebuilt(tree, [mapped(function, item, is_branch) for _, item in branches(tree) or ()])

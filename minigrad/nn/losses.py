@@ -257,8 +257,9 @@ class BCEWithLogitsLoss(_WeightedLoss):
         self.register_buffer("pos_weight", pos_weight)
 
     def forward(self, logits: Any, target: Any) -> Tensor:
-        options: dict[str, Any] = {"reduction": self.reduction, "pos_weight": self.pos_weight}
-        return binary_cross_entropy_with_logits(logits, target, self.weight, **options)
+        return binary_cross_entropy_with_logits(
+            logits, target, self.weight, reduction=self.reduction, pos_weight=self.pos_weight
+        )
 
 
 class NLLLoss(_WeightedLoss):
@@ -269,8 +270,9 @@ class NLLLoss(_WeightedLoss):
         self.ignore_index = ignore_index
 
     def forward(self, log_probabilities: Any, target: Any) -> Tensor:
-        options: dict[str, Any] = {"ignore_index": self.ignore_index, "reduction": self.reduction}
-        return nll_loss(log_probabilities, target, self.weight, **options)
+        return nll_loss(
+            log_probabilities, target, self.weight, ignore_index=self.ignore_index, reduction=self.reduction
+        )
 
 
 class CrossEntropyLoss(_WeightedLoss):
@@ -284,5 +286,11 @@ class CrossEntropyLoss(_WeightedLoss):
         self.label_smoothing = settings.number("label_smoothing", label_smoothing, 0, 1)
 
     def forward(self, logits: Any, target: Any) -> Tensor:
-        options: dict[str, Any] = {"ignore_index": self.ignore_index, "reduction": self.reduction}
-        return cross_entropy(logits, target, self.weight, label_smoothing=self.label_smoothing, **options)
+        return cross_entropy(
+            logits,
+            target,
+            self.weight,
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
+            label_smoothing=self.label_smoothing,
+        )

@@ -117,8 +117,10 @@ svd.defvjp(_svd_rule)
 def _svd(a: Array, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False) -> Any:
     if hermitian:
         raise UnsupportedError("np.linalg.svd has no rule for hermitian=True. Leave that out, or use np.linalg.eigh.")
-    u, sizes, vh, more_u, more_vh = svd(a, full_matrices=full_matrices and compute_uv)
-    return SVDResult(_filled_out(u, more_u, -1), sizes, _filled_out(vh, more_vh, -2)) if compute_uv else sizes
+    if not compute_uv:
+        return singular_values(a)
+    u, sizes, vh, more_u, more_vh = svd(a, full_matrices=full_matrices)
+    return SVDResult(_filled_out(u, more_u, -1), sizes, _filled_out(vh, more_vh, -2))
 
 
 @implements(np.linalg.svdvals)
@@ -207,6 +209,7 @@ def _lstsq(a: Array, b: Array, rcond: float | None = None) -> tuple[Array, ...]:
     rank = np.sum(plain(sizes) > cutoff * plain(sizes)[..., :1], -1).astype(np.int32)
     errors, (rows, unknowns), real = a @ x - columns, a.shape[-2:], np.finfo(dtype).dtype
     residuals = cast(np.sum(np.real(errors * np.conjugate(errors)), -2), real)
+    # As in NumPy, a fit of lower rank has no residuals. A stack keeps them unless every fit in it has lower rank.
     if rows <= unknowns or (not holds(rank == unknowns) and holds(rank < unknowns)):
         residuals = residuals[..., :0]
     return cast(x if b.ndim > 1 else x[..., 0], dtype), residuals, rank, cast(sizes, real)

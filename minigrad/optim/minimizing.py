@@ -72,9 +72,9 @@ class _Problem:
             self.best, self.lowest = vector.copy(), value
         return loss
 
-    def _gradient(self, value: Any, create_graph: bool = False) -> Any:
+    def _gradient(self, value: Any, create_graph: bool = False, retain_graph: bool | None = None) -> Any:
         """With 0 for a parameter that the value does not depend on."""
-        parts: Any = grad(value, self.params, create_graph=create_graph, allow_unused=True)
+        parts: Any = grad(value, self.params, None, retain_graph, create_graph, allow_unused=True)
         if all(part is None for part in parts):
             raise GraphError("The closure's loss was not computed from these parameters. Does it use another model?")
         return np.concatenate([np.zeros_like(p) if g is None else g for g, p in zip(parts, self.params)], None)
@@ -94,8 +94,13 @@ class _Problem:
         return loss.item(), gradient
 
     def hessian_times(self, vector: Array, direction: Array) -> Array:
-        gradient = self._gradient(self._loss_at(vector), create_graph=True)
-        return self._gradient(gradient @ direction.astype(gradient.dtype)).numpy().astype(float)
+        return self._products(vector, [direction])[0]
 
     def hessian(self, vector: Array) -> Array:
-        return np.array([self.hessian_times(vector, unit) for unit in np.eye(len(vector))])
+        return np.array(self._products(vector, np.eye(len(vector))))
+
+    def _products(self, vector: Array, directions: Iterable[Array]) -> list[Array]:
+        """The Hessian times each direction. One recorded gradient serves them all."""
+        gradient = self._gradient(self._loss_at(vector), create_graph=True)
+        slopes = (gradient @ direction.astype(gradient.dtype) for direction in directions)
+        return [self._gradient(slope, retain_graph=True).numpy().astype(float) for slope in slopes]

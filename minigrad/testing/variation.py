@@ -64,9 +64,10 @@ def keyword_choices(function: Function, positional: int | None) -> Choices:
         is_left_over = positional is not None and position >= positional
         is_free = is_left_over and parameter.kind is parameter.POSITIONAL_OR_KEYWORD
         if is_free or parameter.kind is parameter.KEYWORD_ONLY:
-            is_literal = typing.get_origin(parameter.annotation) is typing.Literal
-            literals = list(typing.get_args(parameter.annotation))
-            choices[name] = literals if is_literal else _others(name, parameter.default)
+            if typing.get_origin(parameter.annotation) is typing.Literal:
+                choices[name] = list(typing.get_args(parameter.annotation))
+            else:
+                choices[name] = _others(name, parameter.default)
     return {name: values for name, values in choices.items() if values}
 
 

@@ -13,7 +13,7 @@ from minigrad.autograd.mode import grad_mode
 from minigrad.errors import DTypeError, GraphError, ShapeError
 from minigrad.nn import Module
 from minigrad.train.data import FITTED_COLUMNS, checked_examples, with_columns
-from minigrad.train.run import as_features, in_mode, keeper_of_columns, rows_per_piece
+from minigrad.train.run import MOST_ROWS, as_features, in_mode, keeper_of_columns, rows_per_piece
 
 # A model's mode is shared, so one thread must not switch it back to training while another is predicting.
 _switching_modes = threading.RLock()
@@ -29,7 +29,7 @@ def predict(model: Module, x: Any, *, batch_size: int | None = None) -> NDArray[
         raise DTypeError(f"predict needs an nn.Module, not a {type(model).__name__}.")
     (features,) = checked_examples({"x": with_columns(keeper_of_columns(model).get(FITTED_COLUMNS), x, "x")})
     features, modules = as_features(features, model), list(model.modules())
-    size = min(rows_per_piece(features), 1024) if batch_size is None else settings.count("batch_size", batch_size)
+    size = min(rows_per_piece(features), MOST_ROWS) if batch_size is None else settings.count("batch_size", batch_size)
     with _switching_modes:
         if any(module.training for module in modules):
             with in_mode(modules, training=False):

@@ -30,6 +30,9 @@ _BLOW_UP = 1e8
 # A full batch of a memory-mapped array goes through the model in pieces of about this size.
 _PIECE_BYTES = 4 << 20
 
+# Where we choose the size of a batch to evaluate, this bounds the memory that the hidden layers take.
+MOST_ROWS = 1024
+
 
 @dataclass
 class Run:
@@ -130,7 +133,7 @@ class Run:
         """Add the validation loss and the metrics to the history. The batches are the size that training uses."""
         data, size = self.validation or self.training, self.batch_size
         if self.step.is_batch_size_free:  # Then the size that is quickest, within bounded memory, gives the same.
-            size = max(size or 1, min(self.piece, 1024))
+            size = max(size or 1, min(self.piece, MOST_ROWS))
         predictions, losses = [], []
         with in_mode(self.modules, training=False):
             for x, y in one_by_one(self._stacks(data, size, shuffle=False)):

@@ -212,9 +212,11 @@ def _piece_of_all(piece: index.Piece, level: Level, ndim: int) -> index.Piece:
         is_batched = level in levels_of(piece.values)
         return index.Piece(piece.index, sum_of_examples(piece.values, level=level)) if is_batched else piece
     parts, start, rank = batch_rules.advanced(piece.index, ndim)
-    parts = [part[(None,) * (rank - part.ndim)] if level in levels_of(part) else part for part in parts]
-    parts = [expose(part, level=level) if level in levels_of(part) else part for part in parts]
-    return index.Piece(tuple(parts), moved(expose(piece.values, level=level), 0, start))
+
+    def of_all(part: Any) -> Any:
+        return expose(part[(None,) * (rank - part.ndim)], level=level) if level in levels_of(part) else part
+
+    return index.Piece(tuple(map(of_all, parts)), moved(expose(piece.values, level=level), 0, start))
 
 
 def one_by_one(level: Level, function: Function, args: Sequence[Any], options: Settings) -> Any:

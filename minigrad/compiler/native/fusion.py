@@ -65,8 +65,11 @@ class Group:
         if type(earlier.steps[0]) is Product and not self._is_cheap():
             return False
         unfinished = earlier.writes.keys() - earlier.holds.keys()
-        needs_more = unfinished & self.reads.keys() or earlier.holds.keys() & (self.reads_around | self.writes).keys()
-        return not needs_more
+        return (
+            unfinished.isdisjoint(self.reads)
+            and earlier.holds.keys().isdisjoint(self.reads_around)
+            and earlier.holds.keys().isdisjoint(self.writes)
+        )
 
     def _is_cheap(self) -> bool:
         costly = ufuncs.LONG | ufuncs.ONE_AT_A_TIME
