@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from contextvars import ContextVar
 
 import numpy as np
+
+from minigrad.threads import ThreadVar
 
 # What a generator has besides its draws of arrays. A stand-in for it cannot offer these.
 NOT_DRAWS = ("bit_generator", "spawn", "shuffle", "bytes")
@@ -13,7 +14,7 @@ NOT_DRAWS = ("bit_generator", "spawn", "shuffle", "bytes")
 _shared: np.random.Generator | None = None  # Made on first use, as numpy.random is slow to import.
 _seed: str | None = None
 _seeded_state: object = None
-_substitute: ContextVar[np.random.Generator | None] = ContextVar("generator", default=None)
+_substitute: ThreadVar[np.random.Generator | None] = ThreadVar(None)
 
 
 def manual_seed(seed: int) -> None:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections.abc import Callable, Iterable
-from contextvars import ContextVar
 from typing import Any, ClassVar
+
+from minigrad.threads import ThreadVar
 
 STEPS_BETWEEN_TIDYING = 256
 
 # While a step is only being rehearsed, as the compiler does, what `tidy_now_and_then` has put off.
-postponed: ContextVar[list[tuple[Callable[[], None], int]] | None] = ContextVar("postponed", default=None)
+postponed: ThreadVar[list[tuple[Callable[[], None], int]] | None] = ThreadVar(None)
 
 
 class Stateful:

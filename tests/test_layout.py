@@ -15,6 +15,7 @@ ORDER = [
     "errors",
     "oracles",
     "tree",
+    "threads",
     "state",
     "arrays",
     "settings",

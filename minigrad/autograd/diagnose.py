@@ -6,7 +6,6 @@ import dis
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,12 +15,13 @@ from minigrad.errors import BroadcastWarning, DTypeError, GraphError, NonFiniteE
 from minigrad.ops.op import Op
 from minigrad.ops.outputs import Outputs, parts_of
 from minigrad.ops.stand_in import every_value
+from minigrad.threads import ThreadVar
 
 if TYPE_CHECKING:
     from minigrad.autograd.graph import Node
 
 # Inside `fit`'s loss, a column that meets a vector is an error and not a warning.
-refuses_outer_broadcast: ContextVar[bool] = ContextVar("refuses_outer_broadcast", default=False)
+refuses_outer_broadcast: ThreadVar[bool] = ThreadVar(False)
 
 _LOAD_METHOD, _LOAD_ATTR = dis.opmap.get("LOAD_METHOD"), dis.opmap["LOAD_ATTR"]
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import gc
 import weakref
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any
 
 from minigrad.errors import SharedWriteError
+from minigrad.threads import ThreadVar
 
 # For each Tensor that has been written to: a weak reference to it, and its array and node from before.
-_journal: ContextVar[dict[int, tuple[Any, Any, Any]] | None] = ContextVar("journal", default=None)
+_journal: ThreadVar[dict[int, tuple[Any, Any, Any]] | None] = ThreadVar(None)
 
 
 def note_write(tensor: Any) -> None:

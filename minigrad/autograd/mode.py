@@ -2,17 +2,16 @@
 
 import functools
 import inspect
-from contextvars import ContextVar
 from typing import Any, cast
 
 from minigrad.arrays import F
 from minigrad.errors import GraphError
+from minigrad.threads import ThreadVar
 
-# Each thread has its own value.
-recording: ContextVar[bool] = ContextVar("recording", default=True)
+recording: ThreadVar[bool] = ThreadVar(True)
 
 # Whether the rules that are running are themselves being recorded, for a higher derivative.
-recording_rules: ContextVar[bool] = ContextVar("recording_rules", default=False)
+recording_rules: ThreadVar[bool] = ThreadVar(False)
 
 
 class grad_mode:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextvars import ContextVar
 from typing import Any, ParamSpec, Protocol, Self, TypeVar, overload
 
 import numpy as np
@@ -17,11 +16,12 @@ from minigrad.errors import DTypeError, MinigradError, StateError
 from minigrad.nn.porting import refuse_missing_options
 from minigrad.ops import plain
 from minigrad.state import Stateful, uninterrupted
+from minigrad.threads import ThreadVar
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
 
-_setting_modes: ContextVar[frozenset[int]] = ContextVar("setting_modes", default=frozenset())
+_setting_modes: ThreadVar[frozenset[int]] = ThreadVar(frozenset())
 
 
 class Parameter(Tensor):

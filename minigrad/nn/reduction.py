@@ -1,16 +1,16 @@
 """From a loss for each element to one number, and how such numbers from several batches combine."""
 
-from contextvars import ContextVar
 from typing import Any
 
 from minigrad import ops, settings
 from minigrad.autograd import Tensor
 from minigrad.ops import plain
+from minigrad.threads import ThreadVar
 
 REDUCTIONS = ("mean", "sum", "none")
 
 # While `fit` calls a loss: each reduced loss with what it was divided by, or with None if it is a sum.
-divisors: ContextVar[list[tuple[Tensor, Any]] | None] = ContextVar("divisors", default=None)
+divisors: ThreadVar[list[tuple[Tensor, Any]] | None] = ThreadVar(None)
 
 
 def reduced(losses: Tensor, reduction: str, weight: Any = None) -> Tensor:

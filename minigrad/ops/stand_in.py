@@ -5,16 +5,16 @@ A stand-in answers NumPy's calls but will not give out its numbers. Code that mu
 
 import math
 from collections.abc import Sequence
-from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
 from minigrad.arrays import Array, Function, Settings
+from minigrad.threads import ThreadVar
 
 # True inside vmap or a trace, where a compiled program must not run.
-uses_stand_ins: ContextVar[bool] = ContextVar("uses_stand_ins", default=False)
+uses_stand_ins: ThreadVar[bool] = ThreadVar(False)
 
 
 class StandIn:

@@ -1,11 +1,12 @@
 """Ops whose rule is not their slope, on purpose: a straight-through gradient, say."""
 
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any
 
+from minigrad.threads import ThreadVar
+
 # While the checker compares a model with finite differences, this gives what to use in place of such an op's result.
-replacement: ContextVar[Callable[[tuple[Any, ...], Any], Any] | None] = ContextVar("replacement", default=None)
+replacement: ThreadVar[Callable[[tuple[Any, ...], Any], Any] | None] = ThreadVar(None)
 
 
 class Replaceable:

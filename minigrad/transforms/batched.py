@@ -6,7 +6,6 @@ import contextlib
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import numpy as np
@@ -20,6 +19,7 @@ from minigrad.ops.op import op
 from minigrad.ops.operand import Operand, plain
 from minigrad.ops.stand_in import holds, uses_stand_ins
 from minigrad.ops.sums import total
+from minigrad.threads import ThreadVar
 
 _births = itertools.count()
 
@@ -40,7 +40,7 @@ class Level:
 
 
 Levels = tuple[Level, ...]  # Always oldest first.
-open_levels: ContextVar[Levels] = ContextVar("open_levels", default=())
+open_levels: ThreadVar[Levels] = ThreadVar(())
 
 _REWRITES = {
     "Conversion to an ndarray": (

@@ -6,7 +6,6 @@ import copy
 import functools
 import types
 from collections.abc import Sequence
-from contextvars import ContextVar
 from typing import Any, Protocol
 
 import numpy as np
@@ -19,6 +18,7 @@ from minigrad.autograd.graph import ranks
 from minigrad.errors import DTypeError
 from minigrad.ops import plain
 from minigrad.ops.stand_in import StandIn
+from minigrad.threads import ThreadVar
 
 
 class Compiler(Protocol):
@@ -28,7 +28,7 @@ class Compiler(Protocol):
     def note_differentiated(self, numbers: list[float]) -> None: ...
 
 
-tracing: ContextVar[Compiler | None] = ContextVar("tracing", default=None)
+tracing: ThreadVar[Compiler | None] = ThreadVar(None)
 
 
 class _Transformed(functools.partial[Any]):

@@ -10,8 +10,10 @@ import sys
 import time
 import types
 from collections.abc import Callable
-from contextvars import ContextVar, copy_context
+from contextvars import copy_context
 from typing import Any, Protocol
+
+from minigrad.threads import ThreadVar
 
 ABSENT: Any = object()
 
@@ -23,7 +25,7 @@ class Listener(Protocol):
     def on_set(self, instance: Any, name: str, value: Any, hook: StateHook) -> None: ...
 
 
-listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
+listener: ThreadVar[Listener | None] = ThreadVar(None)
 
 _owner: dict[str, object] = {}  # One trace at a time has the hooks. Unlike a lock, this is safe to release twice.
 _replaced: dict[tuple[type, str], Any] = {}

@@ -11,7 +11,7 @@ import operator
 import sys
 import traceback
 from collections.abc import Hashable, Iterator, Sequence
-from contextvars import ContextVar, copy_context
+from contextvars import copy_context
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -28,6 +28,7 @@ from minigrad.ops.guard import Guarded
 from minigrad.ops.index import masked
 from minigrad.ops.operand import Operand, plain
 from minigrad.randomness import NOT_DRAWS, drawing_from, generator
+from minigrad.threads import ThreadVar
 from minigrad.transforms.batched import Batched, open_levels
 from minigrad.transforms.calls import tracing
 
@@ -41,7 +42,7 @@ _FIXED_SHAPE |= {np.asarray}
 _MAY_BE_VIEWS = {facade.reshape, np.reshape, np.ravel, np.ascontiguousarray, np.asfortranarray}
 _KEPT = "A value from an earlier trace, or from inside a scan, was kept. Return results rather than storing them."
 
-innermost: ContextVar[Trace] = ContextVar("innermost")
+innermost: ThreadVar[Trace] = ThreadVar(None)  # type: ignore[arg-type]
 
 
 class Trace:
