@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import minigrad as mg
+from minigrad.compiler import compiled
 
 os.environ["MPLBACKEND"] = "Agg"
 
@@ -12,6 +13,11 @@ _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(Hea
 settings.register_profile("quick", max_examples=30, derandomize=True, **_COMMON)
 settings.register_profile("thorough", max_examples=3000, derandomize=False, **_COMMON)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+# Without a working llvmlite, each test that asks for kernels is skipped.
+if not compiled.has_kernels():
+    collect_ignore = ["compiler/test_kernels.py", "train/test_fit_in_kernels.py"]
+    compiled._import_kernels = lambda: pytest.skip("There are no kernels here.")
 
 _CPU_FEATURES = {"generic": "", "x86-64-v3": "+avx2"}
 
@@ -36,3 +42,10 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture(autouse=True)
 def _seeded():
     mg.manual_seed(0)
+
+
+@pytest.fixture(params=["pandas.DataFrame", "polars.DataFrame", "pyarrow.table"])
+def table(request):
+    """Each library's way to make a table from a dict of columns. Under emulation, some do not load."""
+    library, name = request.param.split(".")
+    return getattr(pytest.importorskip(library), name)

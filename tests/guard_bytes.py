@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 
-from minigrad.compiler.native import kernels, memory
+from minigrad.compiler.compiled import has_kernels
 
 GUARD, FILLER = 64, 0xFF  # As a float that is NaN, so a read from there shows too.
 
@@ -14,6 +14,11 @@ GUARD, FILLER = 64, 0xFF  # As a float that is NaN, so a read from there shows t
 @contextlib.contextmanager
 def guard_bytes(in_registers=True):
     """Without `in_registers`, small arrays have guards too."""
+    if not has_kernels():
+        yield
+        return
+    from minigrad.compiler.native import kernels, memory
+
     buffers, plans, plan = [], [], memory.Memory.__init__
 
     def allocate(shape, dtype):

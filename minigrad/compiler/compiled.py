@@ -8,7 +8,7 @@ import functools
 import importlib
 import types
 from collections.abc import Callable
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+from typing import Any, Concatenate, Generic, Literal, ParamSpec, Self, TypeVar, overload
 
 import numpy as np
 
@@ -37,13 +37,14 @@ def compile(function: Callable[P, R], *, backend: str | None = None) -> Compiled
     """A quicker version of a training step, a forward pass, or any function of arrays and Tensors.
 
     Each call gives what the function itself would, or raises CompileError. `backend` is "numpy" or "llvm";
-    by default it is "llvm" if the `fast` extra is installed.
+    by default it is "llvm" wherever the `fast` extra is installed and works.
     """
     return Compiled(function, backend)
 
 
 def _import_kernels() -> None:
-    importlib.import_module("minigrad.compiler.native.schedule")
+    with needs_extra("fast"):
+        importlib.import_module("minigrad.compiler.native.schedule")
 
 
 @functools.cache
@@ -55,22 +56,29 @@ def has_kernels() -> bool:
     return False
 
 
-def _error_settings() -> contextvars.ContextVar[Any]:
-    """NumPy keeps what `np.errstate` sets in a context variable: the only one that setting it leaves in a context."""
-    context = contextvars.Context()
-    context.run(np.seterr, divide="warn")
-    (variable,) = context
-    return variable
+def _error_settings_reader() -> Callable[[], object]:
+    """A quick function whose result is another object whenever `np.errstate` has changed anything.
+
+    NumPy keeps those settings in a private context variable. If that is not found, each call gives a new object.
+    """
+
+    def variables(divide: Literal["warn", "raise"]) -> dict[contextvars.ContextVar[Any], Any]:
+        with np.errstate(divide=divide):
+            return dict(contextvars.copy_context())
+
+    quiet, loud = variables("warn"), variables("raise")
+    changed = [variable for variable in quiet if quiet[variable] is not loud.get(variable)]
+    return changed[0].get if len(changed) == 1 else object
 
 
-_ERROR_SETTINGS = _error_settings()
+_error_settings = _error_settings_reader()
 _quiet_settings = None  # The latest that were found not to raise. `np.geterr()` takes longer than a small program does.
 
 
 def may_replay() -> bool:
     """A program needs real arrays, and cannot raise on a floating-point error where NumPy is set to."""
     global _quiet_settings
-    if (current := _ERROR_SETTINGS.get()) is not _quiet_settings:
+    if (current := _error_settings()) is not _quiet_settings:
         if not {"raise", "call", "log"}.isdisjoint(np.geterr().values()):
             return False
         _quiet_settings = current
@@ -80,15 +88,15 @@ def may_replay() -> bool:
 class Compiled(Generic[P, R]):
     """What `mg.compile` returns. Print it to read its latest program."""
 
-    def __init__(self, function: Callable[P, R], backend: str | None) -> None:
+    def __init__(self, function: Callable[P, R], backend: str | None, kernels_at_once: bool = False) -> None:
         if not callable(function):
             raise CompileError(f"compile takes a function, not {type(function).__name__}. Pass step, not step(x, y).")
         functools.update_wrapper(self, function, updated=())
         self.function: Callable[..., R] = function
         self.backend = settings.choice("backend", backend, (None, "numpy", "llvm"))
         if backend == "llvm":
-            with needs_extra("fast"):
-                _import_kernels()
+            _import_kernels()
+        self._kernels_at_once = kernels_at_once or backend == "llvm"
         self._cache = _Cache()
 
     @property
@@ -177,9 +185,9 @@ class Compiled(Generic[P, R]):
         wants_kernels = self.backend != "numpy" and has_kernels()
         is_first = not any(replay.recording.is_steady for replay in cache.replays)
         is_cheap = is_first and len(recording.instructions) <= _LONG_PROGRAM
-        now = wants_kernels and recording.is_steady and (self.backend == "llvm" or is_cheap)
+        now = wants_kernels and recording.is_steady and (self._kernels_at_once or is_cheap)
         wait = _CALLS_BEFORE_KERNELS if wants_kernels and not now else 0
-        replay = Replay(recording, kernels=now, calls_until_kernels=wait)
+        replay = Replay(recording, kernels=now, calls_until_kernels=wait, needs_kernels=self.backend == "llvm")
         cache.replays, cache.traces = [replay, *cache.replays[: PROGRAMS_KEPT - 1]], cache.traces + 1
         return replay
 

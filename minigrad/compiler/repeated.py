@@ -17,6 +17,7 @@ from minigrad.compiler.replay.function import EAGER, MISS, Replay
 from minigrad.compiler.replay.loop import Step, run_loop, with_bodies
 from minigrad.compiler.trace.inputs import Load
 from minigrad.compiler.trace.recording import Recording, record
+from minigrad.errors import CompileError
 from minigrad.state import postponed
 
 
@@ -30,10 +31,10 @@ class Repeated:
     def __init__(self, step: Function, longest: int) -> None:
         self._step, self._longest = functools.partial(_step_and_tidy, step), longest
         self._replays: list[Replay] = []
-        self._runs_users_code = False
+        self._is_hopeless = False
 
     def __call__(self, *stacks: Array) -> Any:
-        if self._runs_users_code or not may_replay():
+        if self._is_hopeless or not may_replay():
             return None
         for replay in self._replays:
             if (result := replay.run(stacks, {})) is not MISS:
@@ -47,12 +48,17 @@ class Repeated:
     def _first_call(self, stacks: tuple[Array, ...]) -> Any:
         recording = record(self._step, tuple([stack[0] for stack in stacks]), {})
         # Such code could change what the guards look at, and a loop looks only before its first step.
-        self._runs_users_code = any(each.runs_users_code for each in with_bodies(recording.instructions))
-        if recording.failure or self._runs_users_code or not _can_follow_itself(recording):
+        self._is_hopeless = any(each.runs_users_code for each in with_bodies(recording.instructions))
+        if recording.failure or self._is_hopeless or not _can_follow_itself(recording):
             return MISS
         _make_a_loop(recording, stacks, self._longest)
-        self._replays = [Replay(recording, kernels=True, calls_until_kernels=0), *self._replays[: PROGRAMS_KEPT - 1]]
-        return self._replays[0].run(stacks, {})
+        try:
+            replay = Replay(recording, kernels=True, calls_until_kernels=0, needs_kernels=True)
+        except CompileError:
+            self._is_hopeless = True
+            return MISS
+        self._replays = [replay, *self._replays[: PROGRAMS_KEPT - 1]]
+        return replay.run(stacks, {})
 
 
 def _step_and_tidy(step: Function, *rows: Array) -> Any:

@@ -104,7 +104,7 @@ class Step:
         weights = sum(tensor.size for tensor in self.tensors)
         saving = 1 + weights / 30_000 + weights * min(size, examples) / 100_000
         uses_kernels = steps * saving >= STEPS_FOR_KERNELS and compiled.has_kernels()
-        self._compiled = compiled.compile(self._eager, backend="llvm" if uses_kernels else "numpy")
+        self._compiled = compiled.Compiled(self._eager, None if uses_kernels else "numpy", kernels_at_once=True)
         self._repeated = repeated.Repeated(self._eager, longest_stack) if uses_kernels else None
         self._must_compile = bool(wanted)
         self._compiles_last_batch = epochs >= STEPS_FOR_REPLAY  # A short one needs a program of its own.

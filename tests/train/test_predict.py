@@ -6,8 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
-import polars as pl
-import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_equal
 
@@ -50,13 +48,12 @@ def test_threads_do_not_switch_dropout_back_on_for_each_other():
     assert model.training
 
 
-@pytest.mark.parametrize("table", [pd.DataFrame, pl.from_pandas, pa.Table.from_pandas])
 def test_columns_are_matched_by_name_also_after_a_pickle(table):
-    model = pickle.loads(pickle.dumps(trained(table(FRAME))))
-    assert_equal(mg.predict(model, table(FRAME[list("cab")])), mg.predict(model, FRAME.to_numpy()))
+    model = pickle.loads(pickle.dumps(trained(table(FRAME.to_dict("list")))))
+    assert_equal(mg.predict(model, table(FRAME[list("cab")].to_dict("list"))), mg.predict(model, FRAME.to_numpy()))
     for wrong in (FRAME.rename(columns={"a": "z"}), FRAME[list("ab")], FRAME.assign(d=1)):
         with pytest.raises(DataError, match="has the columns"):
-            mg.predict(model, table(wrong))
+            mg.predict(model, table(wrong.to_dict("list")))
     assert all("column" not in key for key in model.state_dict()) and "column" not in repr(model)
 
 

@@ -6,8 +6,6 @@ them up. Anything else that it can reach, such as a list, is guarded whole, or r
 
 from __future__ import annotations
 
-import builtins
-import contextlib
 import functools
 import inspect
 import types
@@ -30,6 +28,7 @@ MAX_ARRAY_BYTES = 16 << 20
 MAX_GUARDS = 20_000
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # Bits of a class's __flags__.
+_LAZY_IMPORT = getattr(types, "LazyImportType", None)  # From Python 3.15, what `lazy import` leaves in a module.
 
 
 @dataclass
@@ -74,6 +73,8 @@ class Guards:
     def entry(self, holder: dict[str, Any], key: str, value: Any, path: str, then: Sequence[str] = ()) -> None:
         """Guard one name in the dict of a module or an object, where it has this value or is ABSENT."""
         name = self.names.name(holder)
+        if type(value) is _LAZY_IMPORT:  # Its first use would replace it, and so look like a change.
+            value = holder[key] = value.resolve()
         if value is ABSENT:
             self.require(f"{key!r} not in {name}", path, functools.partial(holder.pop, key, None))
         else:
@@ -104,7 +105,7 @@ class Guards:
             self.entry(held, key, held.get(key, ABSENT), longer, rest)
             if key not in held:
                 self.entry(held, "__getattr__", held.get("__getattr__", ABSENT), longer)
-            if type(value).__flags__ & _HEAP_TYPE and not is_pure(type(value).__module__):
+            if not is_pure(type(value).__module__):
                 self.visit_class(type(value), path)
         else:
             self.visit(value, path)
@@ -177,12 +178,12 @@ class Guards:
             self.require(f"not {name}.__dict__", f"{path}'s attributes", held.clear)
 
     def _function(self, function: types.FunctionType, path: str) -> None:
-        name, scope, cells = self.names.name(function), function.__globals__, _filled_cells(function)
+        name, scope, cells = self.names.name(function), function.__globals__, _cells(function)
         module = scope.get("__name__")
         if is_pure(module) or not allowed.is_readable(module):
             self._opaque_function(function, path, module)
             for key, cell in cells.items():  # A library's decorator keeps the user's function here.
-                self.visit(cell.cell_contents, key)
+                self.visit(None if cell == _EMPTY_CELL else cell.cell_contents, key)
             return
         self.require(f"{name}.__code__ is {self.names.name(function.__code__)}", path)
         for attribute in ("__defaults__", "__kwdefaults__"):
@@ -192,15 +193,22 @@ class Guards:
         for kind, key, attributes in references(function.__code__):
             if kind == "global":
                 self.entry(scope, key, scope.get(key, ABSENT), key, attributes)
-                self.follow(None if key in scope else getattr(builtins, key, None), attributes, key)
+                self.follow(None if key in scope else function.__builtins__.get(key), attributes, key)
             elif kind == "closure" and key in cells:
-                value = cells[key].cell_contents
-                undo = functools.partial(setattr, cells[key], "cell_contents", value)
-                self.bind(f"{self.names.name(cells[key])}.cell_contents", value, key, undo, attributes)
+                self._cell(cells[key], key, attributes)
             elif kind == "hidden":
                 raise refusal(f"{key} in {path}", "reads what a program cannot check", "Do that outside the function")
             elif kind == "import" and (not is_pure(key) or key.startswith(("numpy", "minigrad", "builtins"))):
                 raise refusal(f"`import {key}` in {path}", "hides what it uses", "Import at the top of the file")
+
+    def _cell(self, cell: types.CellType, path: str, then: Sequence[str]) -> None:
+        name = self.names.name(cell)
+        if cell == _EMPTY_CELL:
+            empty = functools.partial(delattr, cell, "cell_contents")
+            self.require(f"{name} == {self.names.name(_EMPTY_CELL)}", path, empty)
+        else:
+            undo = functools.partial(setattr, cell, "cell_contents", cell.cell_contents)
+            self.bind(f"{name}.cell_contents", cell.cell_contents, path, undo, then)
 
     def _opaque_function(self, function: Any, path: str, module: str | None = None) -> None:
         """A function whose code is not read must come from a library that is known to be pure."""
@@ -243,15 +251,13 @@ def _is_watchable(kind: type) -> bool:
     return all(map(is_in_python, [kind, *bases]))
 
 
-def _filled_cells(function: types.FunctionType) -> dict[str, types.CellType]:
-    """The closure's variables that have a value yet."""
-    cells = {}
-    for key, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-        with contextlib.suppress(ValueError):
-            _ = cell.cell_contents
-            cells[key] = cell
-    cells.pop("__class__", None)
-    return cells
+_EMPTY_CELL = types.CellType()  # It equals the cell of any closure variable that has no value yet.
+
+
+def _cells(function: types.FunctionType) -> dict[str, types.CellType]:
+    """The closure's variables, but for the one that `super()` uses."""
+    pairs = zip(function.__code__.co_freevars, function.__closure__ or ())
+    return {key: cell for key, cell in pairs if key != "__class__"}
 
 
 def _is_plain(value: Any) -> bool:

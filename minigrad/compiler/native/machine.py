@@ -2,14 +2,25 @@
 
 import ctypes
 import functools
+import re
 import struct
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import llvmlite
 import llvmlite.binding as llvm
 import numpy as np
 
 from minigrad.arrays import Function
+
+# The oldest and the newest llvmlite that kernels are tested with. pyproject.toml has the same range.
+OLDEST, NEWEST = (0, 45), (0, 50)
+if not OLDEST <= tuple(map(int, re.findall(r"\d+", llvmlite.__version__)[:2])) <= NEWEST:
+    raise ImportError(
+        f"Kernels need llvmlite {OLDEST[0]}.{OLDEST[1]} to {NEWEST[0]}.{NEWEST[1]}, "
+        f"""but this is {llvmlite.__version__}. Install the 'fast' extra, or leave out backend="llvm" to use NumPy."""
+    )
 
 # NumPy's C interface promises that an array's address comes straight after the header that every object has.
 _ADDRESS_FIELD = object.__basicsize__
@@ -42,8 +53,6 @@ llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
 for _name in _PYTHON:
     llvm.add_symbol(_name, ctypes.cast(getattr(ctypes.pythonapi, _name), ctypes.c_void_p).value)
-if ctypes.c_void_p.from_address(id(_probe := np.empty(1)) + _ADDRESS_FIELD).value != _probe.ctypes.data:
-    raise ImportError("Kernels cannot find an array's memory in this build of Python and NumPy.")
 
 
 class Cpu(NamedTuple):
@@ -119,3 +128,32 @@ ret ptr %result
 raise:
 ret ptr null
 }"""
+
+
+def check_assumptions() -> None:
+    """Raise ImportError unless this Python, NumPy and machine are as kernels take them to be."""
+    array = np.zeros(1)
+    if ctypes.c_void_p.from_address(id(array) + _ADDRESS_FIELD).value != array.ctypes.data:
+        raise ImportError("Kernels cannot find an array's memory in this build of Python and NumPy.")
+    alone, _view = sys.getrefcount(array), array[:]
+    if sys.getrefcount(array) <= alone:
+        raise ImportError("Kernels reuse an array that nothing refers to, and this Python does not tell when that is.")
+    try:
+        llvm.check_jit_execution()  # Where the system forbids running new code, trying it would end the process.
+        has_run = kernel([_COPY_A_NUMBER], [np.ndarray, float])(array, 2.5)
+    except Exception as error:
+        raise ImportError(f"llvmlite cannot build or load machine code here: {error}") from error
+    if not has_run or array[0] != 2.5:
+        raise ImportError("Machine code gives wrong results here.")
+
+
+_COPY_A_NUMBER = """define internal i1 @run(ptr %table) {
+%target = load ptr, ptr %table
+%second = getelementptr ptr, ptr %table, i64 1
+%source = load ptr, ptr %second
+%number = load double, ptr %source
+store double %number, ptr %target
+ret i1 true
+}"""
+
+check_assumptions()

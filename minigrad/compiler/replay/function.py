@@ -26,9 +26,11 @@ EAGER: Any = object()  # A check on the values failed.
 
 
 class Replay:
-    def __init__(self, recording: Recording, kernels: bool, calls_until_kernels: int) -> None:
+    def __init__(
+        self, recording: Recording, kernels: bool, calls_until_kernels: int, needs_kernels: bool = False
+    ) -> None:
         self.recording, self.inputs, self.names = recording, recording.inputs, recording.inputs.names
-        self.calls_until_kernels = calls_until_kernels
+        self.calls_until_kernels, self._needs_kernels = calls_until_kernels, needs_kernels
         guards = self.inputs.captured.guards.values()
         self.conditions = self.inputs.conditions + [(each.condition, each.path) for each in guards]
         if self.inputs.trace.reads_memory_order:
@@ -45,12 +47,7 @@ class Replay:
 
     def _build(self, kernels: bool) -> None:
         recording, names = self.recording, self.names
-        if kernels:
-            from minigrad.compiler.native.schedule import kernel_body
-
-            body = kernel_body(recording)
-        else:
-            body = self._numpy_body()
+        body = self._kernel_body() if kernels else self._numpy_body()
         shapes = [fits(v.name, v, names) for v in self.inputs.loads if v not in body.self_checked]
         draws = any(each.function is draw or each.runs_users_code for each in with_bodies(recording.instructions))
         lines = [
@@ -70,6 +67,16 @@ class Replay:
         scope = {**names, "MISS": MISS, "EAGER": EAGER}  # Python looks globals up quickly only in a plain dict.
         exec("\n    ".join(["def run(args, kwargs):", *lines]), scope)
         self.run = scope.pop("run")
+
+    def _kernel_body(self) -> Body:
+        from minigrad.compiler.native.schedule import kernel_body
+
+        try:
+            return kernel_body(self.recording)
+        except Exception as error:
+            if self._needs_kernels:
+                raise CompileError(f'Cannot build machine code: {error}\nUse backend="numpy".') from error
+            return self._numpy_body()
 
     def _numpy_body(self) -> Body:
         recording = self.recording
