@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ _ACTIVATIONS = {nn.Sigmoid: "sigmoid", nn.Tanh: "tanh", nn.ReLU: "relu", nn.Leak
 _SATURATED = 1e-3  # A slope f′(h) this small.
 _VANISHED = 1e-2  # A layer's δ this small, as a fraction of the last layer's.
 _HEADER = ("epoch", "", "autograd", "closed form")
+_IN_ASCII = str.maketrans({"δ": "delta", "Δ": "change in ", "η": "eta", "ŷ": "y_hat", "′": "'", "≤": "<=", "…": "..."})
 
 
 @dataclass(repr=False)
@@ -48,10 +50,12 @@ class Table:
         return [f"The largest difference between the two is {self.largest_difference:.2g}.", *self.notes]
 
     def __repr__(self) -> str:
-        rows = [_HEADER, *self._rows()]
+        # On Windows, output that goes to a file has an encoding that lacks some of these letters.
+        spelling = {} if (getattr(sys.stdout, "encoding", None) or "utf").lower().startswith("utf") else _IN_ASCII
+        rows = [[cell.translate(spelling) for cell in row] for row in (_HEADER, *self._rows())]
         widths = [max(map(len, column)) for column in zip(*rows)]
         lines = ["   ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows]
-        return "\n".join([self.title, *lines, *self._footer()])
+        return "\n".join([self.title, *lines, *self._footer()]).translate(spelling)
 
     def _repr_html_(self) -> str:
         def row(cells: tuple[str, ...], tag: str) -> str:

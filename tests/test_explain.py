@@ -1,5 +1,8 @@
 """The delta rule's table."""
 
+import contextlib
+import io
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -75,3 +78,14 @@ def test_a_vanishing_gradient_is_pointed_out_at_its_layer():
 def test_a_model_that_is_not_the_textbooks_is_refused(layers):
     with pytest.raises(DTypeError, match="delta_rule"):
         explain.delta_rule(nn.Sequential(*layers), [1], [1], lr=1)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "cp437", "ascii"])
+def test_the_table_prints_where_there_are_no_greek_letters(encoding):
+    layers = [nn.Linear(2, 7), nn.ReLU(), nn.Linear(7, 1), nn.Sigmoid()]
+    layers[0].weight.data[0] = layers[0].bias.data[0] = -1
+    table = explain.delta_rule(nn.Sequential(*layers), [4, 2], 0.5, lr=1)
+    with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), encoding)) as file:
+        print(table, flush=True)
+    text = file.buffer.getvalue().decode(encoding)
+    assert all(words in text for words in ("layer 1: delta", "change in w", "dead: h <= 0", "..."))

@@ -10,6 +10,7 @@ node is null, a boolean, a number, a string, or an object with one key:
 import json
 import math
 import os
+import time
 import uuid
 import zipfile
 import zlib
@@ -28,6 +29,7 @@ VERSION = 1
 MAX_BYTES = 4 << 30
 _INDEX = "minigrad"
 _ANY_VERSION = object()
+_PAUSES = [0.01 * 2**attempt for attempt in range(9)]  # Five seconds in all.
 
 
 def save(state: Any, path: str | os.PathLike[str]) -> None:
@@ -69,9 +71,16 @@ def replace(state: Any, path: str | os.PathLike[str], version: Any) -> Any:
             file.flush()
             os.fsync(file.fileno())
         written = version_of(draft)
-        if written is None or version not in (_ANY_VERSION, version_of(target)):
-            raise busy
-        os.replace(draft, target)
+        for pause in (*_PAUSES, None):
+            if written is None or version not in (_ANY_VERSION, version_of(target)):
+                raise busy
+            try:
+                os.replace(draft, target)
+                break
+            except PermissionError:  # Windows refuses while another program, such as a virus scanner, has it open.
+                if pause is None:
+                    raise
+                time.sleep(pause)
     except OSError as error:
         raise type(error)(error.errno, f"Cannot save the checkpoint: {error.strerror or error}", str(path)) from error
     finally:

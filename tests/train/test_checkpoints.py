@@ -1,8 +1,11 @@
+import contextlib
 import io
 import json
 import os
 import subprocess
 import sys
+import threading
+import time
 import tracemalloc
 import zipfile
 from pathlib import Path
@@ -10,7 +13,6 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
-import safetensors.numpy
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
@@ -56,12 +58,48 @@ def test_what_is_saved_comes_back_from_exactly_that_path(tmp_path, state):
     assert described(mg.load(tmp_path / "state.ckpt")) == described(state) and os.listdir(tmp_path) == ["state.ckpt"]
 
 
-def test_a_save_keeps_the_link_and_the_permissions(tmp_path):
+def test_a_save_keeps_the_permissions(tmp_path):
+    mg.save(1, tmp_path / "state")
+    (tmp_path / "state").chmod(0o600)
+    mode = (tmp_path / "state").stat().st_mode
+    mg.save(2, tmp_path / "state")
+    assert (tmp_path / "state").stat().st_mode == mode
+
+
+def test_a_save_goes_through_a_link(tmp_path):
     mg.save(1, tmp_path / "real")
-    (tmp_path / "real").chmod(0o600)
-    (tmp_path / "link").symlink_to("real")
+    with contextlib.suppress(OSError):
+        (tmp_path / "link").symlink_to("real")
+    if not (tmp_path / "link").is_symlink():
+        pytest.skip("This account cannot make links.")
     mg.save(2, tmp_path / "link")
-    assert mg.load(tmp_path / "real") == 2 and (tmp_path / "real").stat().st_mode & 0o777 == 0o600
+    assert mg.load(tmp_path / "real") == 2
+
+
+def test_a_save_waits_for_a_program_that_has_the_file_open(tmp_path):
+    """Only Windows refuses to replace it meanwhile."""
+    mg.save(1, tmp_path / "state")
+    with open(tmp_path / "state", "rb") as reader:
+        threading.Timer(0.1, reader.close).start()
+        mg.save(2, tmp_path / "state")
+    assert mg.load(tmp_path / "state") == 2
+
+
+@pytest.mark.parametrize("refusals", [3, 100])
+def test_a_refused_save_is_tried_again_for_a_few_seconds(tmp_path, monkeypatch, refusals):
+    mg.save(1, tmp_path / "state")
+    pauses, replace = [], os.replace
+
+    def refusing(*paths):
+        if len(pauses) < refusals:
+            raise PermissionError(13, "Access is denied")
+        replace(*paths)
+
+    monkeypatch.setattr(os, "replace", refusing)
+    monkeypatch.setattr(time, "sleep", pauses.append)
+    with contextlib.nullcontext() if refusals == 3 else pytest.raises(PermissionError, match="denied.*state"):
+        mg.save(2, tmp_path / "state")
+    assert mg.load(tmp_path / "state") == 1 + (refusals == 3) and os.listdir(tmp_path) == ["state"] and sum(pauses) < 10
 
 
 def test_a_failed_save_leaves_the_old_file_and_no_other(tmp_path, monkeypatch):
@@ -152,9 +190,10 @@ def test_training_resumed_from_saved_state_is_bit_identical(tmp_path, kind):
 
 
 def test_transposed_weights_survive_safetensors():
+    safetensors = pytest.importorskip("safetensors.numpy")
     module = nn.Module()
     module.w = nn.Parameter(np.arange(6.0).reshape(2, 3).T)
-    assert safetensors.numpy.load(safetensors.numpy.save(module.state_dict()))["w"].tolist() == [[0, 3], [1, 4], [2, 5]]
+    assert safetensors.load(safetensors.save(module.state_dict()))["w"].tolist() == [[0, 3], [1, 4], [2, 5]]
 
 
 def test_the_next_save_clears_what_a_killed_one_left(tmp_path):

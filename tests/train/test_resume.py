@@ -2,9 +2,9 @@
 
 import contextlib
 import enum
+import os
 import re
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -34,7 +34,7 @@ def long_run(path, kill_at=None, epochs=60, lr=0.01, width=4, x=X, loss=None, **
         if len(history) == 10:
             model[0].weight.requires_grad, model[3].p = False, 0.5
         if len(history) == kill_at:
-            signal.raise_signal(signal.SIGKILL)
+            os._exit(9)  # As when it is killed, nothing is cleaned up.
 
     schedule = optim.lr_scheduler.CosineAnnealingLR(optimizer, 60)
     options |= {"batch_size": 4, "validation": (X, Y), "patience": 100, "record_path": True, "checkpoint": path}
@@ -56,10 +56,8 @@ def long_run(path, kill_at=None, epochs=60, lr=0.01, width=4, x=X, loss=None, **
 @pytest.mark.parametrize("steps_for_kernels", [fit_step.STEPS_FOR_KERNELS, 0])
 def test_a_killed_run_resumes_bit_identically(tmp_path, monkeypatch, steps_for_kernels):
     monkeypatch.setattr(fit_step, "STEPS_FOR_KERNELS", steps_for_kernels)
-    script = (
-        f"from test_resume import *; fit_step.STEPS_FOR_KERNELS = {steps_for_kernels}; long_run('{tmp_path}/run', 20)"
-    )
-    assert subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parent).returncode == -signal.SIGKILL
+    script = f"from test_resume import *; fit_step.STEPS_FOR_KERNELS = {steps_for_kernels}; long_run(sys.argv[1], 20)"
+    assert subprocess.run([sys.executable, "-c", script, tmp_path / "run"], cwd=Path(__file__).parent).returncode == 9
     resumed, epochs_run = long_run(tmp_path / "run")
     assert epochs_run == list(range(20, 61))
     assert_equal(resumed, long_run(None)[0])
