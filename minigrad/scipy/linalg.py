@@ -76,9 +76,13 @@ def solve_triangular(
     return x if b.ndim > 1 else x[..., 0]
 
 
-def cho_solve(c_and_lower: tuple[Array, bool], b: Array, overwrite_b: bool = False, check_finite: bool = True) -> Array:
+def cho_solve(c_and_lower: tuple[Array, Any], b: Array, overwrite_b: bool = False, check_finite: bool = True) -> Array:
     """Solve a @ x = b, given `(np.linalg.cholesky(a), True)`."""
     c, lower = c_and_lower
+    if not isinstance(lower, int):  # SciPy's cho_factor gives an array, with a flag for each matrix of a stack.
+        (c,) = as_inexact(c)
+        _require_square(c)
+        c, lower = np.where(np.expand_dims(lower, (-2, -1)), c, np.conjugate(c.mT)), True
     (b,) = as_inexact(b)
     columns = b[:, None] if b.ndim == 1 else b
     half = solve_triangular(c, columns, "N" if lower else "C", lower, check_finite=check_finite)

@@ -193,6 +193,19 @@ def test_linear_algebra():
         linalg.solve_triangular(a, b * np.nan)
 
 
+@pytest.mark.parametrize("flags", [[False, False], [True, True], [True, False]])
+def test_cho_solve_takes_a_flag_for_each_matrix_of_a_stack(flags):
+    root, b = RNG.normal(size=(2, 2, 3, 3))
+    a = root @ root.mT + np.eye(3)
+    factors = np.stack([scipy.linalg.cho_factor(each, lower)[0] for each, lower in zip(a, flags)])
+    whole = lambda c, lower: linalg.cho_solve((c, lower), b[0])
+    for solve in (whole, mg.compile(whole), mg.vmap(whole)):
+        assert_allclose(solve(factors, np.array(flags)), np.linalg.solve(a, b[0]))
+    slope = mg.grad(lambda c, lower: whole(c, lower).sum())
+    assert_allclose(slope(factors, np.array(flags)), [slope(*pair) for pair in zip(factors, flags)])
+    assert_allclose(linalg.cho_solve(scipy.linalg.cho_factor(a[0]), b[0]), np.linalg.solve(a[0], b[0]))
+
+
 @pytest.mark.parametrize(
     ("mistake", "rewrite"),
     [
