@@ -17,6 +17,7 @@ from minigrad.arrays import REAL_ARRAYS, Array, Settings, broadcasts_to
 from minigrad.autograd import diagnose
 from minigrad.ops.index import Piece, Pieces
 from minigrad.ops.op import Op
+from minigrad.ops.outputs import output
 from minigrad.ops.reduce import sum_to_shape
 from minigrad.ops.stand_in import StandIn
 
@@ -64,8 +65,10 @@ def backpropagate(
         node = heappop(queue)[1]
         g = arrived.pop(node)
         if type(g) is Pieces:
-            g = g.put_together()
-        yield node, g
+            yield node, (whole := g.put_together())
+            g = g if node.parents and node.op is output else whole  # That rule notes which elements were indexed.
+        else:
+            yield node, g
         if not node.parents or (within is not None and within.isdisjoint(node.parents)):
             continue
         if node.is_freed:

@@ -10,7 +10,7 @@ from minigrad.errors import ShapeError
 from minigrad.ops.elementwise import keep
 from minigrad.ops.linalg import product
 from minigrad.ops.op import op
-from minigrad.ops.operand import as_array
+from minigrad.ops.operand import as_array, plain
 from minigrad.ops.reduce import product_of_others
 from minigrad.ops.registry import implements
 
@@ -21,7 +21,9 @@ def solve(a: Array, b: Array) -> Array:
 
 
 def _solve_rule(g: Array, out: Array, a: Array, b: Array) -> tuple[Array, Array]:
-    for_b = solve(a.mT, g)
+    # Pivoting compares the rows of a.mT, which are the columns of `a`. So first take out their units.
+    units = np.maximum.reduce(abs(plain(a)), -2, keepdims=True, initial=0).mT
+    for_b = solve(a.mT / units, g / units)
     return product(-for_b, out.mT), for_b
 
 
@@ -47,7 +49,7 @@ def slogdet(a: Array) -> tuple[Array, ...]:
     return tuple(np.linalg.slogdet(a))
 
 
-slogdet.defvjp(lambda g, out, a: np.zeros(a.shape, a.dtype) if g[1] is None else g[1][..., None, None] * inv(a).mT)
+slogdet.defvjp(lambda g, out, a: g.parts[1][..., None, None] * inv(a).mT)  # The sign is detached, below.
 
 
 class SlogdetResult(NamedTuple):

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from minigrad.arrays import Array, Function
+from minigrad.ops.index import Index, Pieces, setitem
 from minigrad.ops.op import Op, op
 from minigrad.ops.operand import plain
 from minigrad.ops.stand_in import StandIn
@@ -18,14 +20,22 @@ class Outputs(StandIn):
 
     shape, ndim = (), 0
 
-    def __init__(self, parts: dict[int, Array], dtype: Any = None) -> None:
+    def __init__(self, parts: dict[int, Array], dtype: Any = None, reads: Sequence[tuple[int, Index]] = ()) -> None:
+        self.reads = reads  # For gradients: each output's position, with an index at which it was read.
         self.parts, self.size = parts, max([part.size for part in parts.values()], default=0)
         inexact = [part.dtype for part in parts.values() if part.dtype.kind in "fc"]
         self.dtype = dtype or np.result_type(*inexact or [float])
 
     def __add__(self, other: Outputs) -> Outputs:
         both = {key: self.parts[key] + other.parts[key] for key in self.parts.keys() & other.parts.keys()}
-        return Outputs(self.parts | other.parts | both, self.dtype)
+        return Outputs(self.parts | other.parts | both, self.dtype, [*self.reads, *other.reads])
+
+    def used(self, position: int, out: Array) -> Array:
+        """Which elements of an output were read. A gradient of 0 does not tell, as it may be 0 only at this point."""
+        is_used = np.zeros(out.shape, bool)
+        for index in [index for each, index in self.reads if each == position]:
+            is_used = setitem(is_used, True, index=index)
+        return is_used
 
     def gathered(self, share: Any, value: Array) -> Any:
         for part in self.parts.values():
@@ -43,7 +53,13 @@ def output(outputs: Outputs, *, position: int) -> Array:
     return outputs.parts[position]
 
 
-output.defvjp(lambda g, out, outputs, *, position: Outputs({position: g}, outputs.dtype))
+def _output_rule(g: Array, out: Array, outputs: Outputs, *, position: int) -> Outputs:
+    indices = [piece.index for piece in g.pieces] if type(g) is Pieces and g.others is None else [(...,)]
+    whole = g.put_together() if type(g) is Pieces else g
+    return Outputs({position: whole}, outputs.dtype, [(position, index) for index in indices])
+
+
+output.defvjp(_output_rule)
 
 
 class Bundling(Op):
@@ -62,7 +78,9 @@ def unbundled(bundle: Array) -> tuple[Array, ...]:
 
 
 def _on_tuples(rule: Function, is_ours: bool, g: Outputs, bundle: Array, /, *inputs: Array, **settings: Any) -> Any:
-    """For an output that no gradient has reached, a user's rule gets zeros. Ours get None, as some must know."""
+    """A user's rule gets zeros for an output that no gradient has reached. Ours get the bundle, as some must know."""
     out = unbundled(bundle)
-    missing = [None if is_ours else np.zeros(part.shape, part.dtype) for part in out]
-    return rule(tuple([g.parts.get(i, each) for i, each in enumerate(missing)]), out, *inputs, **settings)
+    if is_ours:
+        return rule(g, out, *inputs, **settings)
+    zeros = [np.zeros(part.shape, part.dtype) for part in out]
+    return rule(tuple([g.parts.get(i, each) for i, each in enumerate(zeros)]), out, *inputs, **settings)
