@@ -14,7 +14,9 @@ from scipy import special
 from minigrad.arrays import Array, F
 from minigrad.errors import ShapeError, UnsupportedError
 from minigrad.ops import cast, plain
+from minigrad.ops.op import op
 from minigrad.ops.operand import as_operand
+from minigrad.ops.stand_in import StandIn
 from minigrad.scipy.linalg import solve_triangular
 
 __all__ = ["beta", "chi2", "gamma", "multivariate_normal", "norm", "poisson", "t"]
@@ -55,9 +57,27 @@ def _inside(z: Array, a: Array, high: float, b: Array) -> tuple[Array, Array]:
     return is_inside, _where(is_inside, z, 0.5)
 
 
-def _finished(value: Array, *positives: Array) -> Array:
+@op(broadcasts=True)
+def undefined(weight: Array, argument: Array, is_nan: Array) -> Array:
+    """weight * NaN where `is_nan`, and so are its derivatives. It is 0 elsewhere, and where the weight is 0."""
+    return np.where(is_nan & (weight != 0), weight.dtype.type(np.nan), 0)
+
+
+undefined.defvjp(
+    lambda g, out, weight, argument, is_nan: undefined(g, argument, is_nan),
+    lambda g, out, weight, argument, is_nan: undefined(g, argument, is_nan & (plain(weight) != 0)),
+    None,
+)
+
+
+def _finished(value: Array, arguments: tuple[Array, ...], *positives: Array) -> Array:
+    """NaN for a parameter that is not positive. A NaN gets a NaN gradient, as 0 would look like a maximum."""
     for parameter in positives:
         value = _where(np.greater(plain(parameter), 0), value, np.nan)
+    if isinstance(is_nan := np.isnan(plain(value)), StandIn) or is_nan.any():
+        for argument in arguments:
+            if argument is not plain(argument):  # Only a Tensor can have a gradient.
+                value = value + undefined(value.dtype.type(1), argument, is_nan)
     return value[()] if type(value) is np.ndarray else value
 
 
@@ -90,13 +110,14 @@ class _Normal(_Continuous):
 
     def logpdf(self, x: Array, loc: Array = 0, scale: Array = 1) -> Array:
         x, loc, scale = _alike(x, loc, scale)
-        return np.square((x - loc) / scale) * -0.5 - (np.log(scale) + _LOG_ROOT_2PI)
+        value = np.square((x - loc) / scale) * -0.5 - (np.log(scale) + _LOG_ROOT_2PI)
+        return _finished(value, (x, loc, scale))
 
     def _tail(self, function: Any, side: int, x: Array, loc: Array = 0, scale: Array = 1) -> Array:
         x, loc, scale = _alike(x, loc, scale)
         is_finite = ~np.isinf(plain(x))  # At an infinite bound every gradient is 0, and not 0 * inf.
         z = np.where(is_finite, (_where(is_finite, x, 0) - loc) / scale, plain(x))
-        return _finished(function(z if side > 0 else -z), scale)
+        return _finished(function(z if side > 0 else -z), (x, loc, scale), scale)
 
     cdf, logcdf = functools.partialmethod(_tail, special.ndtr, 1), functools.partialmethod(_tail, special.log_ndtr, 1)
     sf, logsf = functools.partialmethod(_tail, special.ndtr, -1), functools.partialmethod(_tail, special.log_ndtr, -1)
@@ -108,12 +129,12 @@ class _StudentT(_Continuous):
     @_in_float64
     def logpdf(self, x: Array, df: Array, loc: Array = 0, scale: Array = 1) -> Array:
         squares, is_finite = np.square((x - loc) / scale), plain(df) != np.inf
-        df = _where(is_finite, df, 1)
+        arguments, df = (x, df, loc, scale), _where(is_finite, df, 1)
         log_of_total = special.betaln(df / 2, 0.5) + np.log(df) / 2
         value = np.log1p(squares / df) * (df + 1) * -0.5 - log_of_total
         if is_finite is not np.True_:
             value = np.where(is_finite, value, squares * -0.5 - _LOG_ROOT_2PI)
-        return _finished(value - np.log(scale), df)
+        return _finished(value - np.log(scale), arguments, df)
 
 
 class _Gamma(_Continuous):
@@ -123,7 +144,7 @@ class _Gamma(_Continuous):
     def logpdf(self, x: Array, a: Array, loc: Array = 0, scale: Array = 1) -> Array:
         is_inside, z = _inside((x - loc) / scale, a, np.inf, 2)
         value = special.xlogy(a - 1, z) - z - (special.gammaln(a) + np.log(scale))
-        return _finished(_where(is_inside, value, -np.inf), a, scale)
+        return _finished(_where(is_inside, value, -np.inf), (x, a, loc, scale), a, scale)
 
 
 class _ChiSquared(_Continuous):
@@ -141,7 +162,7 @@ class _Beta(_Continuous):
     def logpdf(self, x: Array, a: Array, b: Array, loc: Array = 0, scale: Array = 1) -> Array:
         is_inside, z = _inside((x - loc) / scale, a, 1, b)
         value = special.xlogy(a - 1, z) + special.xlog1py(b - 1, -z) - (special.betaln(a, b) + np.log(scale))
-        return _finished(_where(is_inside, value, -np.inf), a, b, scale)
+        return _finished(_where(is_inside, value, -np.inf), (x, a, b, loc, scale), a, b, scale)
 
 
 class _Poisson(_Distribution):
@@ -153,7 +174,7 @@ class _Poisson(_Distribution):
         is_a_count = ~((k < 0) | (np.floor(k) < k) | np.isinf(k))
         k = _where(is_a_count, k, 0)
         value = _where(is_a_count, special.xlogy(k, mu) - special.gammaln(k + 1) - mu, -np.inf)
-        return _finished(_where(plain(mu) >= 0, value, np.nan))
+        return _finished(_where(plain(mu) >= 0, value, np.nan), (mu,))
 
     def pmf(self, k: Array, mu: Array, loc: Array = 0) -> Array:
         return np.exp(self.logpmf(k, mu, loc))
@@ -175,7 +196,7 @@ class _MultivariateNormal(_Continuous):
         factor = np.linalg.cholesky(cov if cov.ndim == 2 else cov * np.eye(size, dtype=cov.dtype))
         z = solve_triangular(factor, (x - center).reshape(-1, size).T, lower=True, check_finite=False)
         value = np.sum(z * z, 0) * -0.5 - (np.sum(np.log(np.diagonal(factor))) + size * _LOG_ROOT_2PI)
-        return _finished(np.squeeze(value.reshape(x.shape[:-1])))
+        return _finished(np.squeeze(value.reshape(x.shape[:-1])), ())
 
 
 norm, t, gamma, chi2, beta = _Normal(), _StudentT(), _Gamma(), _ChiSquared(), _Beta()

@@ -134,6 +134,37 @@ def test_large_parameters_keep_their_digits_in_float32(density):
     assert_allclose(slope, mg.grad(lambda n: density(stats, n))(1e5), rtol=1e-3, atol=1e-13)
 
 
+@pytest.mark.parametrize(
+    ("density", "good", "bad"),
+    [
+        (stats.gamma.logpdf, (1, 2, 0, 1), (1, -1.5, 0, 1)),
+        (stats.gamma.logpdf, (1, 2, 0, 1), (-1, np.nan, 0, 1)),
+        (stats.gamma.pdf, (1, 2, 0, 1), (1, 2, 0, -1)),
+        (stats.chi2.logpdf, (1, 2, 0, 1), (1, -2.5, 0, 1)),
+        (stats.beta.logpdf, (0.5, 2, 3, 0, 1), (7, 2, -0.5, 0, 1)),
+        (stats.t.logpdf, (1, 3, 0, 1), (1, -0.5, 0, 1)),
+        (stats.t.logpdf, (1, 3, 0, 1), (1, np.inf, 0, -1)),
+        (stats.norm.logpdf, (1, 0, 2), (1, 0, -2)),
+        (stats.norm.cdf, (1, 0, 2), (np.inf, 0, -2)),
+        (stats.norm.logsf, (1, 0, 2), (1, 0, -2)),
+        (lambda mu: stats.poisson.logpmf(2, mu), (3,), (-1,)),
+        (lambda mu: stats.poisson.pmf(0.5, mu), (3,), (-1,)),
+    ],
+)
+def test_where_a_density_is_nan_so_are_its_derivatives(density, good, bad):
+    f, both = lambda v: density(*v), np.float32([good, bad])
+    assert np.isnan(f(both[1])) and np.isnan(np.diagonal(mg.hessian(f)(both[1]))).all()
+    assert np.isnan(mg.jvp(f, (both[1],), (both[0],))[1])
+    for slopes in (mg.vmap(mg.grad(f)), mg.compile(mg.vmap(mg.grad(f)), backend="numpy")):
+        slopes(both[[0, 0]])
+        assert_allclose(slopes(both), [mg.grad(f)(both[0]), both[0] * np.nan], 1e-6, strict=True)
+
+
+def test_a_nan_density_that_is_left_out_does_no_harm():
+    found = mg.grad(lambda a: stats.gamma.logpdf(1, a)[0])(np.array([2, -1.5]))
+    assert_allclose(found, [np.euler_gamma - 1, 0])
+
+
 def test_a_grid_may_include_the_ends_of_the_support():
     grid, step = np.linspace(0, 1, 5), 1e-6
     for total in (lambda lib, p: lib.beta.pdf(grid, p, 3).sum(), lambda lib, p: lib.gamma.pdf(grid, p, 0, p).sum()):
