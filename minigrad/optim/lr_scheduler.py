@@ -131,7 +131,9 @@ class ReduceLROnPlateau(LRScheduler):
             raise SettingError("ReduceLROnPlateau needs the number to watch: call scheduler.step(validation_loss).")
         value, better = float(metrics.item() if hasattr(metrics, "item") else metrics), -1 if self.mode == "min" else 1
         margin = better * self.threshold
-        needed = self.best * (1 + margin) if self.threshold_mode == "rel" else self.best + margin
+        needed = self.best + margin
+        if self.threshold_mode == "rel" and math.isfinite(self.best):  # A share of its size, whatever its sign.
+            needed = self.best * (1 + margin if self.best > 0 else 1 - margin)
         self.last_epoch += 1
         self.num_bad_epochs += 1
         if better * value > better * needed:

@@ -161,12 +161,15 @@ def test_the_plateau_schedule(data, metrics):
     options |= {"threshold": one_of(1e-4, 0.1), "threshold_mode": one_of("rel", "abs"), "min_lr": one_of(0, 0.01)}
     options = data.draw(st.fixed_dictionaries(options | {"eps": one_of(1e-8, 0.01)}))
     ours, theirs = optim.SGD([nn.Parameter(1.0)], 1), torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], 1)
-    schedules = [
-        lib.lr_scheduler.ReduceLROnPlateau(each, **options) for lib, each in [(optim, ours), (torch.optim, theirs)]
-    ]
+    schedule, sign = optim.lr_scheduler.ReduceLROnPlateau(ours, **options), 1
+    if options["threshold_mode"] == "rel":
+        # Below 0, PyTorch's relative threshold points the wrong way. There ours is the mirror image of theirs above 0.
+        metrics, sign = np.abs(metrics), data.draw(one_of(1, -1))
+        options["mode"] = options["mode"] if sign > 0 else {"min": "max", "max": "min"}[options["mode"]]
+    reference = torch.optim.lr_scheduler.ReduceLROnPlateau(theirs, **options)
     for metric in metrics:
-        for schedule in schedules:
-            schedule.step(metric)
+        schedule.step(sign * metric)
+        reference.step(metric)
         assert ours.lr == theirs.param_groups[0]["lr"]
 
 
