@@ -57,6 +57,17 @@ def broadcasts_to(shape: Shape, target: Shape) -> bool:
     return len(shape) <= len(target) and all(n in (1, m) for n, m in zip(reversed(shape), reversed(target)))
 
 
+def digest(*arrays: Array) -> str:
+    """A short text that differs wherever the arrays do. A memory-mapped one is read a little at a time."""
+    import hashlib  # Only now, as it is slow to import.
+
+    hashed = hashlib.sha256(repr([(array.shape, array.dtype.str) for array in arrays]).encode())
+    for array in arrays:
+        for chunk in np.array_split(np.atleast_1d(array), 1 + array.nbytes // 2**20):
+            hashed.update(chunk.tobytes())
+    return hashed.hexdigest()
+
+
 def read_only(array: Array) -> Array:
     """A view through which the array cannot be changed."""
     if type(array) is not np.ndarray:

@@ -96,3 +96,26 @@ def needs_extra(extra: str) -> Iterator[None]:
             f'In a clone of minigrad, run: pip install ".[{extra}]"',
             name=error.name,
         ) from error
+
+
+def raise_if_interruption(error: BaseException) -> None:
+    """Code that recovers from errors must let through one that a signal handler raised, such as a timeout."""
+    step = error.__traceback__
+    while step is not None and step.tb_next is not None:
+        # Python calls a handler with the frame that it interrupts, by name or among *args.
+        arguments = list(step.tb_next.tb_frame.f_locals.values())
+        arguments += [item for each in arguments if type(each) is tuple for item in each]
+        if any(each is step.tb_frame for each in arguments):
+            raise error
+        step = step.tb_next
+    if error.__cause__ is not None:
+        raise_if_interruption(error.__cause__)
+
+
+@contextmanager
+def ignoring_errors() -> Iterator[None]:
+    """For an attempt that has an alternative."""
+    try:
+        yield
+    except Exception as error:
+        raise_if_interruption(error)

@@ -15,6 +15,7 @@ from minigrad.arrays import Array, to_array
 from minigrad.autograd import Tensor, grad
 from minigrad.autograd.mode import grad_mode
 from minigrad.errors import DTypeError, ShapeError
+from minigrad.train.data import with_fitted_columns
 
 _ACTIVATIONS = {nn.Sigmoid: "sigmoid", nn.Tanh: "tanh", nn.ReLU: "relu", nn.LeakyReLU: "leaky_relu"}
 _SATURATED = 1e-3  # A slope f′(h) this small.
@@ -83,7 +84,7 @@ def delta_rule(model: nn.Module, x: Any, y: Any, *, lr: float, epochs: int = 1) 
     A frozen parameter is held fixed.
     """
     layers, lr = _layers(model), settings.number("lr", lr, low=0)
-    x, y = _examples(x, y, layers)
+    x, y = _examples(*with_fitted_columns(model, x, y), layers)
     pairs = [(layer.linear.weight, layer.linear.bias) for layer in layers]
     start = [(w.numpy().T.astype(float), np.zeros(len(w)) if b is None else b.numpy().astype(float)) for w, b in pairs]
     rates = [[lr * (p is not None and p.requires_grad) for p in pair] for pair in pairs]

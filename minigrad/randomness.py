@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import random
+from typing import Any
 
 import numpy as np
 
@@ -13,24 +15,19 @@ NOT_DRAWS = ("bit_generator", "spawn", "shuffle", "bytes")
 
 _shared: np.random.Generator | None = None  # Made on first use, as numpy.random is slow to import.
 _seed: str | None = None
-_seeded_state: object = None
 _substitute: ThreadVar[np.random.Generator | None] = ThreadVar(None)
 
 
 def manual_seed(seed: int) -> None:
     """Make everything random in minigrad repeatable from here on."""
-    global _seed, _seeded_state
-    generator().bit_generator.state = _seeded_state = np.random.PCG64(seed).state
+    global _seed
+    generator().bit_generator.state = np.random.PCG64(seed).state
     _seed = None if seed is None else str(seed)
 
 
 def last_seed() -> str | None:
     """The value that `manual_seed` was last given, as text."""
     return _seed
-
-
-def has_drawn_since_seeding() -> bool:
-    return _seed is not None and generator().bit_generator.state != _seeded_state
 
 
 def generator() -> np.random.Generator:
@@ -52,6 +49,35 @@ class drawing_from:
 
     def __exit__(self, *exception: object) -> None:
         _substitute.reset(self._token)
+
+
+def stream_of(value: Any) -> Any:
+    """What holds the state of one of NumPy's or Python's generators, and None for anything else."""
+    kind = type(value)
+    if issubclass(kind, np.random.Generator):
+        return value.bit_generator
+    has_state = issubclass(kind, (np.random.BitGenerator, np.random.RandomState, random.Random))
+    return value if has_state and not issubclass(kind, random.SystemRandom) else None
+
+
+def global_streams() -> list[Any]:
+    """Those behind the functions of `np.random` and of `random`."""
+    return [np.random.random.__self__, random.random.__self__]  # type: ignore[attr-defined]
+
+
+def state_of(stream: Any) -> Any:
+    if isinstance(stream, random.Random):
+        return stream.getstate()
+    return stream.get_state(legacy=False) if isinstance(stream, np.random.RandomState) else stream.state
+
+
+def set_state(stream: Any, state: Any) -> None:
+    if isinstance(stream, random.Random):
+        stream.setstate(state)
+    elif isinstance(stream, np.random.RandomState):
+        stream.set_state(state)
+    else:
+        stream.state = state
 
 
 def _after_fork() -> None:

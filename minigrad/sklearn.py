@@ -8,13 +8,12 @@ from typing import Any, Self
 import numpy as np
 
 from minigrad import nn, optim
-from minigrad.arrays import Array
-from minigrad.errors import SettingError, ShapeError, needs_extra
+from minigrad.arrays import Array, column_names
+from minigrad.errors import DTypeError, SettingError, ShapeError, needs_extra
 from minigrad.randomness import drawing_from
-from minigrad.train.data import FITTED_COLUMNS
+from minigrad.train.data import remember_columns
 from minigrad.train.fit import fit
 from minigrad.train.predict import predict
-from minigrad.train.run import keeper_of_columns, last_layer
 
 with needs_extra("sklearn"):
     from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
@@ -67,7 +66,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             history = fit(model, x, y, loss=loss, optimizer=optimizer, progress=False, **options)
         if self.model is None:  # It has trained in float32, which is twice as quick, but predicts in the data's dtype.
             model.astype(x.dtype)
-        keeper_of_columns(model)[FITTED_COLUMNS] = list(getattr(self, "feature_names_in_", ())) or None
+        remember_columns(model, [list(getattr(self, "feature_names_in_", ())), None])
         self.model_, self.history_ = model.eval(), history
 
     def _new_model(self, inputs: int, outputs: int) -> nn.Module:
@@ -84,8 +83,21 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
 
     def _outputs(self, X: Any) -> Array:
         check_is_fitted(self, "model_")
-        x = _dense(validate_data(self, X, reset=False, **_TABLE))
+        x = _dense(validate_data(self, _without_dates(X), reset=False, **_TABLE))
         return predict(self.model_, x).reshape(len(x), -1)
+
+
+def _without_dates(X: Any) -> Any:
+    """scikit-learn would turn a date into a count of whichever unit it is stored in, such as seconds or days."""
+    if hasattr(X, "iloc") and X.ndim == 2:
+        dtypes = list(X.dtypes)
+    elif names := column_names(X):
+        dtypes = [np.asarray(X[name]).dtype for name in names]
+    else:
+        dtypes = [np.asarray(X).dtype if isinstance(X, list | tuple) else getattr(X, "dtype", None)]
+    if any(getattr(dtype, "kind", None) in ("m", "M") for dtype in dtypes):
+        raise DTypeError("X has dates or durations. Convert them to plain numbers first, such as days since a start.")
+    return X
 
 
 def _dense(x: Any) -> Array:
@@ -96,15 +108,13 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
     """A classifier trained by cross-entropy. The model gives a logit for each class, or just one for two classes."""
 
     def fit(self, X: Any, y: Any) -> Self:
-        x, y = validate_data(self, X, y, **_TABLE)
+        x, y = validate_data(self, _without_dates(X), y, **_TABLE)
         check_classification_targets(y)
         classes, labels = np.unique(y, return_inverse=True)
 
         def loss_for(model: nn.Module, outputs: int) -> nn.Module:
             if outputs != len(classes) and (outputs, len(classes)) != (1, 2):
                 raise ShapeError(f"There are {len(classes)} classes, but the model has {outputs} outputs.")
-            if type(last_layer(model)) is nn.Sigmoid:
-                raise SettingError("The model must give logits, so drop its Sigmoid. predict_proba applies that.")
             return nn.CrossEntropyLoss() if outputs == len(classes) else nn.BCEWithLogitsLoss()
 
         self._train(x, labels, len(classes), loss_for)
@@ -131,7 +141,7 @@ class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
         return tags
 
     def fit(self, X: Any, y: Any) -> Self:
-        x, y = validate_data(self, X, y, multi_output=True, y_numeric=True, **_TABLE)
+        x, y = validate_data(self, _without_dates(X), y, multi_output=True, y_numeric=True, **_TABLE)
         y = _dense(y)
         self._train(x, y.reshape(len(y), -1), y[0].size, lambda model, outputs: nn.MSELoss())
         self._target_shape = y.shape[1:]

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import copy
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from minigrad.threads import ThreadVar
 
@@ -60,11 +58,6 @@ class Snapshot:
         new._take()
         return new
 
-    def is_current(self) -> bool:
-        """Whether nothing has been replaced since."""
-        pairs = [(now.get(name), old[name]) for now, old in zip(self._dicts, self._copies) for name in old]
-        return all(a is b for a, b in [*pairs, *zip(self.retaken()._values, self._values)])
-
     def restore(self) -> None:
         uninterrupted(self._put_back)
 
@@ -76,16 +69,6 @@ class Snapshot:
         for owner, name, value in zip(self._owners, self._names, self._values):
             if getattr(owner, name) is not value:
                 object.__setattr__(owner, name, value)
-
-
-def copy_own_data(owners: Iterable[Stateful]) -> None:
-    """Give each object copies of its lists, arrays and generators, so that a Snapshot can undo changes to those too."""
-    owners = list(owners)
-    memo: dict[int, Any] = {id(owner): owner for owner in owners}
-    for attributes in (vars(owner) for owner in owners if hasattr(owner, "__dict__")):
-        for name, value in attributes.items():
-            with contextlib.suppress(TypeError):  # An open file or a lock cannot be copied, and is shared.
-                attributes[name] = copy.deepcopy(value, memo)
 
 
 def uninterrupted(assignments: Callable[[], None]) -> None:

@@ -48,6 +48,22 @@ WRITES = [
     "{a} -= np.sin({a}[::-1])",
 ]
 WRITES += ["np.multiply({a}, -0.5, out={a})", "{a}[[0, 0]] = {a}[-1]", "{a}[...] = np.flip({a})", "{a} += {a}.copy()"]
+WRITES += [f"write_repeatedly({{a}}, {index}, {flip})" for index in ("I", "I.T", "I.T[::-1]") for flip in (True, False)]
+
+
+def write_repeatedly(a, index, is_transposed):
+    """Whatever the memory order, the last value in C order stays. NumPy does not promise that, so it gets a loop."""
+    values = np.stack([np.stack([a[0], a[-1] * 0.5]), np.stack([np.sin(a[0]), -a[-1]])])
+    values = values.swapaxes(0, 1) if is_transposed else values
+    index = index + (a.sum() > 1e30)  # The same, but no longer a constant of a compiled program.
+    if isinstance(a, np.ndarray):
+        for position in np.ndindex(2, 2):
+            a[index[position]] = values[position]
+    else:
+        a[index] = values
+
+
+NAMES = {"np": np, "write_repeatedly": write_repeatedly, "I": np.array([[0, -1], [-1, 0]])}
 
 
 class Program(NamedTuple):
@@ -61,7 +77,7 @@ class Program(NamedTuple):
 
     def function(self):
         """It returns every variable as the writes have left it, end to end."""
-        names = {"np": np, "__name__": "program"}
+        names = NAMES | {"__name__": "program"}
         exec(self.source, names)
         return names["program"]
 
@@ -86,7 +102,7 @@ def programs(draw):
         )
         line = line if templates is WRITES else f"v{len(variables)} = {line}"
         if "reshape(2" not in line or variables[a].size % 2 == 0:
-            exec(line, {"np": np}, variables)
+            exec(line, dict(NAMES), variables)
             lines.append(line)
     lines.append(f"return np.concatenate([{', '.join(variables)}], axis=None)")
     return program._replace(source="\n    ".join(["def program(x):", *lines]))

@@ -10,8 +10,6 @@ import pytest
 from dask.distributed import Client, LocalCluster, get_worker
 from numpy.testing import assert_allclose
 
-from minigrad.compiler.native import machine
-
 pytestmark = [pytest.mark.sweep, pytest.mark.filterwarnings("ignore::ResourceWarning")]
 
 
@@ -49,6 +47,7 @@ def only_the_first_time(marker):
 
 
 def kernels_built():
+    machine = pytest.importorskip("minigrad.compiler.native.machine", exc_type=ImportError)
     return machine._machine_code.cache_info().misses
 
 

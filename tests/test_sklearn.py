@@ -87,3 +87,16 @@ def test_the_default_network_is_as_accurate_as_scikit_learns():
         cross_val_score(kind(random_state=0), x / 16, y, cv=3).mean() for kind in (Classifier, MLPClassifier)
     )
     assert ours > theirs - 0.01
+
+
+@pytest.mark.parametrize("unit", ["D", "ms", "ns"])
+def test_dates_are_refused_whatever_their_unit(unit, table):
+    days = np.arange("2020-01-01", "2020-01-09", dtype="datetime64[D]").astype(f"datetime64[{unit}]")
+    for x in (
+        days[:, None],
+        table({"day": days}),
+        table({"day": days, "n": np.arange(8.0)}),
+        (days - days[0])[:, None],
+    ):
+        with pytest.raises(TypeError, match="dates or durations"):
+            Regressor(epochs=1).fit(x, np.arange(8.0))

@@ -20,8 +20,8 @@ from minigrad.threads import ThreadVar
 if TYPE_CHECKING:
     from minigrad.autograd.graph import Node
 
-# Inside `fit`'s loss, a column that meets a vector is an error and not a warning.
-refuses_outer_broadcast: ThreadVar[bool] = ThreadVar(False)
+# Inside `fit`'s loss, a likely slip, such as a column that meets a vector, is an error and not a warning.
+in_fits_loss: ThreadVar[bool] = ThreadVar(False)
 
 _LOAD_METHOD, _LOAD_ATTR = dis.opmap.get("LOAD_METHOD"), dis.opmap["LOAD_ATTR"]
 
@@ -78,6 +78,13 @@ def only_for_real_values(op: Op) -> DTypeError:
 
 def complex_end(action: str) -> DTypeError:
     return DTypeError(f"{action} real values, and these are complex. Take np.real, np.imag or abs of them first.")
+
+
+def number_as_a_key() -> DTypeError:
+    return DTypeError(
+        "A dict or a set would never find this Tensor under its number. Look up t.item() instead. "
+        "Under vmap or mg.compile, index a Tensor with it, or choose with np.where(t == key, ...)."
+    )
 
 
 def no_graph() -> GraphError:
@@ -232,7 +239,7 @@ def check_for_column_against_vector(op: Op, values: Sequence[Array], out: Array)
         f"{op.name} of shapes {shapes[0]} and {shapes[1]} gives a ({size}, {size}) matrix. To pair the "
         "elements, write column[:, 0]. If every pair is meant, say so with vector[None, :]."
     )
-    if refuses_outer_broadcast.get():
+    if in_fits_loss.get():
         raise ShapeError(message)
     warnings.warn(message, BroadcastWarning, stacklevel=level)
 

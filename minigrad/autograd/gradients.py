@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
+from minigrad import loans
 from minigrad.arrays import Array
 from minigrad.autograd import diagnose, journal, saving
 from minigrad.autograd.graph import Node, ancestry, backpropagate, between
 from minigrad.autograd.leaves import Leaf
 from minigrad.autograd.mode import grad_mode, recording_rules
 from minigrad.autograd.tensor import Tensor, wrap
-from minigrad.autograd.views import View
+from minigrad.autograd.views import View, is_result
 from minigrad.errors import GraphError, ShapeError
 from minigrad.ops.op import op
 from minigrad.ops.operand import plain
-from minigrad.ops.stand_in import has_no_nan, holds
-from minigrad.state import uninterrupted
+from minigrad.ops.stand_in import has_no_nan, holds, tracing
 
 
 def grad(
@@ -148,20 +148,22 @@ def rebind(target: Tensor, source: Tensor) -> None:
 
 @contextlib.contextmanager
 def borrowed_values(pairs: Sequence[tuple[Tensor, Tensor]]) -> Iterator[None]:
-    """Each target stands for its source for a while, and then is as it was."""
-    for target, _ in pairs:
-        journal.note_write(target)
-    before = [(target, wrap(target._storage, target._node)) for target, _ in pairs]
+    """Each target stands for its source for a while, in this thread alone, and then is as it was."""
 
     def rebind_all(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
         for target, source in pairs:
             rebind(target, source)
 
-    try:
+    # Where the function is only being rehearsed, a write does not reach the real Tensor.
+    shared = [target for target, _ in pairs if not is_result(target)] if tracing.get() is None else []
+    with loans.borrowed(shared) as loan:
+        loan.hide(shared)
+        for target, _ in pairs:
+            journal.note_write(target)
+        before = [(target, wrap(target._storage, target._node)) for target, _ in pairs]
+        loan.undo.append(lambda: rebind_all(before))
         rebind_all(pairs)
         yield
-    finally:
-        uninterrupted(lambda: rebind_all(before))
 
 
 def graph_of(tensor: Tensor) -> list[Node]:

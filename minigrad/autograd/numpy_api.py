@@ -114,7 +114,6 @@ class NumPyAPI(Operand):
     __or__ = __ror__ = _operator(COMPARISONS[np.bitwise_or])
     __xor__ = __rxor__ = _operator(COMPARISONS[np.bitwise_xor])
     __invert__ = _unary(COMPARISONS[np.invert])
-    __hash__ = object.__hash__
 
     exp = _unary(elementwise.exp)
     log = _unary(elementwise.log)

@@ -161,6 +161,12 @@ class Tensor(Mutable):
         """The same values with no graph."""
         return views.detached(self)
 
+    def __hash__(self) -> int:
+        """By identity, so that a weight can be a key. Mere data must not be mistaken for its number that way."""
+        if not (self.ndim or self.requires_grad or hasattr(self, "_leaf")) and views.public_type(self) is Tensor:
+            raise diagnose.number_as_a_key()
+        return object.__hash__(self)
+
 
 def _has_a_slope(op: Op, values: list[Array], out: Array) -> bool:
     """Booleans and integers change only in jumps, so they need no gradient. What would get a wrong one is refused."""

@@ -20,6 +20,7 @@ from minigrad.autograd.graph import Node
 from minigrad.autograd.mode import grad_mode, recording
 from minigrad.autograd.tensor import Tensor, wrap
 from minigrad.errors import GraphError
+from minigrad.loans import usual_type
 from minigrad.ops import assemble, index, shape
 from minigrad.ops.op import Op
 
@@ -138,7 +139,7 @@ class View(Tensor):
     def _is_outdated(self) -> bool:
         """Whether this stands for part of a parameter or a buffer, but has its values from before an update."""
         base = self._base
-        return type(base) is Reading and not base._attribute and self._has_graph and base._is_outdated()
+        return type(base) is Reading and not base._attribute and base._is_outdated() and not hasattr(self, "_leaf")
 
 
 def result(op: Op, args: Sequence[Any], settings: Settings, out: Array, node: Node | None) -> Tensor:
@@ -196,7 +197,7 @@ def is_result(tensor: Any) -> bool:
 
 def public_type(tensor: Any) -> Any:
     """To users, the classes in this file are all just Tensor."""
-    return Tensor if type(tensor) in (View, Reading, Detached) else type(tensor)
+    return Tensor if type(tensor) in (View, Reading, Detached) else usual_type(tensor)
 
 
 def _without_keeping(array: Array) -> Callable[[], Array]:

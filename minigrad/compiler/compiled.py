@@ -17,9 +17,10 @@ from minigrad.autograd import Tensor, is_grad_enabled
 from minigrad.compiler.program import CheckFailed
 from minigrad.compiler.replay.function import EAGER, MISS, Replay
 from minigrad.compiler.trace.recording import Recording, record
-from minigrad.errors import CompileError, needs_extra
+from minigrad.errors import CompileError, ignoring_errors, needs_extra
 from minigrad.ops.guard import importable_name
 from minigrad.ops.stand_in import uses_stand_ins
+from minigrad.transforms.reachable import Sealed
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -50,7 +51,7 @@ def _import_kernels() -> None:
 @functools.cache
 def has_kernels() -> bool:
     """Whether the `fast` extra is installed and works."""
-    with contextlib.suppress(Exception):
+    with ignoring_errors():
         _import_kernels()
         return True
     return False
@@ -206,7 +207,7 @@ class Compiled(Generic[P, R]):
         return self._cache.replays[0].listing() if self._cache.replays else "# Not traced yet: call it once."
 
 
-class _Cache:
+class _Cache(Sealed):
     """What changes as a compiled function is used. It is kept apart, so that one can be called from inside another."""
 
     def __init__(self) -> None:

@@ -12,9 +12,10 @@ import numpy as np
 
 from minigrad import tree
 from minigrad.compiler.program import CheckFailed, Variable
+from minigrad.errors import ignoring_errors, raise_if_interruption
 from minigrad.randomness import generator
 
-_TAKEN = {*dir(builtins), *keyword.kwlist, "run", "args", "kwargs", "held", "stream", "length", "loop"}
+_TAKEN = {*dir(builtins), *keyword.kwlist, "run", "args", "kwargs", "held", "stream", "error", "length", "loop"}
 _ARRAYS = (np.ndarray, np.generic)
 
 
@@ -26,7 +27,9 @@ class Namespace(dict[str, Any]):
     """The objects that generated code refers to, by name."""
 
     def __init__(self) -> None:
-        super().__init__(np=np, CheckFailed=CheckFailed, generator=generator)
+        super().__init__(
+            np=np, CheckFailed=CheckFailed, generator=generator, raise_if_interruption=raise_if_interruption
+        )
         self._names: dict[int, str] = {}
 
     def name(self, value: Any, hint: str = "c") -> str:
@@ -75,10 +78,9 @@ class Namespace(dict[str, Any]):
 
 
 def is_true(condition: str, scope: dict[str, Any]) -> bool:
-    try:
+    with ignoring_errors():
         return bool(eval(condition, scope))
-    except Exception:
-        return False
+    return False
 
 
 def fits(expression: str, variable: Variable, names: Namespace) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad import ops, settings
+from minigrad import mistakes, ops, settings
 from minigrad.arrays import Shape, broadcasts_to
 from minigrad.autograd import Tensor, as_tensor
 from minigrad.errors import DTypeError, SettingError, ShapeError
@@ -138,6 +138,7 @@ class MultiheadAttention(Module):
         if len({len(each) for each in inputs}) > 1:
             raise ShapeError(f"query, key and value need one batch size, but are {shapes}. Is batch_first right?")
 
+        mistakes.note_sequence(self, inputs[1].shape[1])
         q, k, v = map(self._projected, inputs, range(3))
         scores = (*q.shape[:3], inputs[1].shape[1])
         mask = self._mask(attn_mask, key_padding_mask, is_causal, scores, k.shape[2], q.dtype)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad import ops, settings
+from minigrad import mistakes, ops, settings
 from minigrad.arrays import Array, Shape, broadcasts_to
 from minigrad.autograd import Tensor, as_tensor, is_grad_enabled
 from minigrad.errors import DataError, ShapeError
@@ -108,6 +108,7 @@ def binary_cross_entropy_with_logits(
 ) -> Tensor:
     """`binary_cross_entropy(sigmoid(logits), target)`, exact however large the logits are."""
     z, target = _binary(logits, target)
+    mistakes.check_input_of("BCEWithLogitsLoss", z)
     losses = ops.logistic_loss(z, target)
     if pos_weight is not None:
         if_positive = ops.logistic_loss(ops.keep(z, (plain(target) > 0) | (plain(z) > -np.inf)), np.ones_like(target))
@@ -169,7 +170,9 @@ def nll_loss(
     log_probabilities: Any, target: Any, weight: Any = None, *, ignore_index: int = -100, reduction: str = "mean"
 ) -> Tensor:
     """Minus the log-probability of each example's class. Shapes are as for `cross_entropy`."""
-    return _label_loss(as_float(log_probabilities), as_tensor(target), weight, ignore_index, reduction)
+    log_p = as_float(log_probabilities)
+    mistakes.check_input_of("NLLLoss", log_p, _class_axis(log_p))
+    return _label_loss(log_p, as_tensor(target), weight, ignore_index, reduction)
 
 
 def cross_entropy(
@@ -187,6 +190,7 @@ def cross_entropy(
     """
     logits, target = as_float(logits), as_tensor(target)
     axis = _class_axis(logits)
+    mistakes.check_input_of("CrossEntropyLoss", logits, axis)
     smoothing = label_smoothing and settings.number("label_smoothing", label_smoothing, 0, 1)
     log_p = log_softmax(logits, axis)
     if target.shape != logits.shape or logits.shape[axis] == 1:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import inspect
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ParamSpec, Protocol, Self, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
-from minigrad import tree
+from minigrad import columns, loans, tree
 from minigrad.arrays import to_array
 from minigrad.autograd import Tensor, as_tensor, no_grad
 from minigrad.errors import DTypeError, MinigradError, StateError
@@ -22,6 +23,9 @@ P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
 
 _setting_modes: ThreadVar[frozenset[int]] = ThreadVar(frozenset())
+
+
+_HAVE_NO_NAMES = (Tensor, np.ndarray)
 
 
 class Parameter(Tensor):
@@ -48,7 +52,6 @@ class _HasForward(Protocol[P, R]):
 class Module(Stateful):
     """Subclass it, keep layers and Parameters in attributes, lists or dicts, and write `forward`."""
 
-    training: bool = True
     state_attributes = ("training",)
 
     def __new__(cls, *args: Any, **options: Any) -> Self:
@@ -62,7 +65,22 @@ class Module(Stateful):
         raise NotImplementedError(f"{type(self).__name__} needs a method `forward(self, x)`.")
 
     def __call__(self: _HasForward[P, R], *args: P.args, **options: P.kwargs) -> R:
-        return self.forward(*args, **options)
+        if args and isinstance(args[0], _HAVE_NO_NAMES):
+            return self.forward(*args, **options)
+        return _call_with_matched_columns(self, list(args), options)  # type: ignore[no-any-return]
+
+    @property
+    def training(self) -> bool:
+        """Whether it is in training mode. See `train`."""
+        loans.refuse_if_borrowed(self)
+        mode = self.__dict__.get("training", True)
+        loans.refuse_if_borrowed(self)  # Another thread may have taken it just then.
+        return mode  # type: ignore[no-any-return]
+
+    @training.setter
+    def training(self, mode: bool) -> None:
+        loans.refuse_if_borrowed(self)
+        self.__dict__["training"] = mode
 
     def __setattr__(self, name: str, value: Any) -> None:
         held = vars(self).get(name) if name != "training" else None
@@ -163,8 +181,12 @@ class Module(Stateful):
         return self
 
     def state_dict(self) -> dict[str, NDArray[Any]]:
-        """Copies of the parameters and buffers, under PyTorch's keys."""
-        return {name: np.array(plain(tensor), order="C") for name, tensor in saved_tensors(self).items()}
+        """Copies of the parameters and buffers, under PyTorch's keys. Any column names are in its `_metadata`."""
+        state: Any = {name: np.array(plain(tensor), order="C") for name, tensor in saved_tensors(self).items()}
+        if names := {path: found for path, module in self.named_modules() if (found := _column_names(module))}:
+            state = OrderedDict(state)  # Unlike a dict, it takes attributes.
+            vars(state)["_metadata"] = names
+        return state  # type: ignore[no-any-return]
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Copy values in from any arrays. If anything does not fit, all of it is listed and nothing changes."""
@@ -196,6 +218,18 @@ class Module(Stateful):
                 tensor.data = loaded[id(tensor)][1]
 
         uninterrupted(assign)
+        self._take_column_names(getattr(state, "_metadata", {}))
+
+    def _take_column_names(self, metadata: Mapping[str, Mapping[str, Any]]) -> None:
+        """Names belong with the weights that they came with. Those for a layer that is not here go to its holder."""
+        modules, keys = dict(self.named_modules()), (columns.FEATURES, columns.TARGETS)
+        for module in modules.values():
+            for key in keys:
+                vars(module).pop(key, None)
+        for path, entries in metadata.items():
+            while path not in modules:
+                path = path.rpartition(".")[0]
+            vars(modules[path]).update({key: list(entries[key]) for key in keys if key in entries})
 
     # Printing.
 
@@ -214,6 +248,17 @@ class Module(Stateful):
         frozen = sum(parameter.size for parameter in parameters if not parameter.requires_grad)
         total = f"{sum(parameter.size for parameter in parameters):,} parameters"
         return f"{_outline(self, (), counts=True)}\n{total}" + (f", {frozen:,} frozen" if frozen else "")
+
+
+def _call_with_matched_columns(module: Any, args: list[Any], options: dict[str, Any]) -> Any:
+    holder: Any = args or options  # The features are the first argument, however that is passed.
+    for key in [0] if args else list(options)[:1]:
+        holder[key] = columns.matched(getattr(module, columns.FEATURES, None), holder[key], "The input")
+    return module.forward(*args, **options)
+
+
+def _column_names(module: Module) -> dict[str, list[Any]]:
+    return {key: list(names) for key in (columns.FEATURES, columns.TARGETS) if (names := vars(module).get(key))}
 
 
 def set_mode(module: Module, training: bool) -> None:

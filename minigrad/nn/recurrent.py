@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from minigrad import settings
+from minigrad import mistakes, settings
 from minigrad.arrays import Shape
 from minigrad.autograd import Tensor, as_tensor
 from minigrad.errors import SettingError, ShapeError
@@ -150,6 +150,7 @@ class _Layers(_Recurrent):
             layout = "(batch, time" if self.batch_first else "(time, batch"
             raise ShapeError(f"{self} expects {layout}, {self.input_size}), with one step or more, but got {x.shape}.")
         x, count = x.swapaxes(0, 1) if is_swapped else x, self.num_layers * (1 + self.bidirectional)
+        mistakes.note_sequence(self, len(x))
         starts = self._state(hx, [(count, *x.shape[1:-1], size) for size in sizes], x)
         ends: list[State] = []
         for layer in range(self.num_layers):

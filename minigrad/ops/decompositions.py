@@ -14,7 +14,7 @@ from minigrad.ops.op import op
 from minigrad.ops.operand import as_array, plain
 from minigrad.ops.outputs import Outputs
 from minigrad.ops.registry import implements
-from minigrad.ops.stand_in import holds
+from minigrad.ops.stand_in import every_value, holds
 
 EighResult = namedtuple("EighResult", ["eigenvalues", "eigenvectors"])
 SVDResult = namedtuple("SVDResult", ["U", "S", "Vh"])
@@ -236,6 +236,6 @@ def _lstsq(a: Array, b: Array, rcond: float | None = None) -> tuple[Array, ...]:
     errors, (rows, unknowns), real = a @ x - columns, a.shape[-2:], np.finfo(dtype).dtype
     residuals = cast(np.sum(np.real(errors * np.conjugate(errors)), -2), real)
     # As in NumPy, a fit of lower rank has no residuals. A stack keeps them unless every fit in it has lower rank.
-    if rows <= unknowns or (not holds(rank == unknowns) and holds(rank < unknowns)):
+    if rows <= unknowns or (not holds(every_value(rank == unknowns)) and holds(every_value(rank < unknowns))):
         residuals = residuals[..., :0]
     return cast(x if b.ndim > 1 else x[..., 0], dtype), residuals, rank, cast(sizes, real)

@@ -13,14 +13,18 @@ import numpy as np
 
 from minigrad import tree
 from minigrad.arrays import Array, Function, Settings, read_only
-from minigrad.errors import DTypeError, GraphError, UnknownValueError
+from minigrad.errors import CompileError, DTypeError, GraphError, UnknownValueError, raise_if_interruption
 from minigrad.ops.operand import Operand, as_operand
-from minigrad.ops.stand_in import StandIn
+from minigrad.ops.stand_in import StandIn, tracing
 
 
 def is_ours(thing: object) -> bool:
-    """Whether a class or a function is minigrad's own."""
-    return str(getattr(thing, "__module__", "")).startswith("minigrad.")
+    """Whether a class, a function or an object is minigrad's own."""
+    modules = [getattr(thing, "__module__", "")]
+    if not isinstance(thing, type):  # functools.wraps copies `__module__`, so see where the code really is, too.
+        modules.append(getattr(thing, "__globals__", {}).get("__name__", type(thing).__module__))
+    wrapped = getattr(thing, "__wrapped__", None)
+    return all(str(each).startswith("minigrad.") for each in modules) and (wrapped is None or is_ours(wrapped))
 
 
 def call(function: Function, args: Sequence[Any], settings: Settings) -> Any:
@@ -46,9 +50,18 @@ class Guarded:
         self.function = function
 
     def __call__(self, *args: Any, **settings: Any) -> Any:
+        compiler = tracing.get()
+        return self.run(args, settings) if compiler is None else compiler.call_users_code(self, args, settings)
+
+    def run(self, args: Sequence[Any], settings: Settings) -> Any:
         try:
             return tree.mapped(_copied, self.function(*map(_protected, args), **settings))
         except Exception as error:
+            raise_if_interruption(error)
+            # A library may report a stand-in with an error of its own. A real mistake will show again on real arrays.
+            stand_ins = [] if tree.leaves(args, Operand) else tree.leaves((args, settings), StandIn)
+            if stand_ins and not isinstance(error, CompileError):
+                return stand_ins[0].call_whole(self, args, settings, error)
             return recover(error, self, args, settings)
 
 

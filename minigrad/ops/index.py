@@ -136,8 +136,11 @@ scatter_add.defvjp_joint(lambda g, out, *values, indices, shape: [getitem(g, ind
 
 @op(broadcasts=True, selects=True, saves=False, complex=True)
 def setitem(x: Array, value: Array, *, index: Index) -> Array:
-    """A copy of `x` with `x[index] = value`."""
+    """A copy of `x` with `x[index] = value`. Where an index repeats, the last value in C order stays."""
     changed = np.array(x)
+    if _may_repeat(index):  # NumPy goes through these in memory order, which would decide who writes last.
+        index = tuple([part if type(part) in _BASIC else np.asarray(part, order="C") for part in index])
+        value = np.asarray(value, order="C") if np.ndim(value) else value
     changed[index] = value
     return changed
 

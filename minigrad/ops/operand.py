@@ -44,8 +44,12 @@ AnOperand = TypeVar("AnOperand", bound=Operand)
 
 
 def plain(value: Any) -> Array:
-    """The array inside a Tensor, with no graph. Never write into it. Anything else comes back as it is."""
-    return value._storage if isinstance(value, Operand) else value
+    """The array inside a Tensor, with no graph. Anything else comes back as it is."""
+    if not isinstance(value, Operand):
+        return value
+    if type(array := value._storage) is ndarray:
+        array.setflags(write=False)  # A graph may share it, so it is read-only from here on.
+    return array
 
 
 def owned(data: Any, dtype: Any = None) -> Array:

@@ -5,7 +5,7 @@ A stand-in answers NumPy's calls but will not give out its numbers. Code that mu
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy import ndarray
@@ -15,6 +15,17 @@ from minigrad.threads import ThreadVar
 
 # True inside vmap or a trace, where a compiled program must not run.
 uses_stand_ins: ThreadVar[bool] = ThreadVar(False)
+
+
+class Compiler(Protocol):
+    """What ops and transforms can ask of the compiler that is tracing them."""
+
+    def call_users_code(self, function: Any, args: Sequence[Any], settings: Settings) -> Any: ...
+    def scan(self, step: Any, carry: list[Any], xs: list[Any], length: int) -> tuple[list[Any], list[Any]]: ...
+    def note_differentiated(self, numbers: list[float]) -> None: ...
+
+
+tracing: ThreadVar[Compiler | None] = ThreadVar(None)
 
 
 class StandIn:
@@ -32,6 +43,15 @@ class StandIn:
 
     def call_whole(self, function: Function, args: Sequence[Any], options: Settings, error: Exception) -> Any:
         """Call a function that failed with `error` because it needs real numbers, by giving it real arrays."""
+        raise NotImplementedError
+
+    # These two matter only to a stand-in for a table.
+
+    def labels(self) -> list[Any] | None:
+        """The names of its columns."""
+        return None
+
+    def with_columns(self, positions: list[int]) -> Any:
         raise NotImplementedError
 
     # These three matter only to a stand-in for many examples.

@@ -10,8 +10,7 @@ from minigrad.arrays import Array, column_names
 from minigrad.autograd import Tensor
 from minigrad.errors import DataError, SettingError, ShapeError
 from minigrad.plot import canvas
-from minigrad.train.data import checked_examples
-from minigrad.train.run import as_features, last_layer
+from minigrad.train.data import as_features, checked_examples, layer_at, with_fitted_columns
 
 
 def _outputs(model: nn.Module, x: Array) -> Array:
@@ -26,6 +25,7 @@ def fitted_curve(
 
     residuals: draw a line from each point to the curve.
     """
+    x, y = with_fitted_columns(model, x, y)
     points, targets = checked_examples({"x": x, "y": y})
     if points.size != len(points) or targets.size != len(targets):
         raise ShapeError(
@@ -57,6 +57,7 @@ def decision_boundary(
     threshold: for a model with one output, the value that divides the two classes. The legend shows it. By default
         it is 0.5 for outputs that all lie from 0 to 1, as a sigmoid's do, and otherwise 0, as for a logit or a tanh.
     """
+    x, y = with_fitted_columns(model, x, y)
     points, labels = checked_examples({"x": x, "y": y})
     if points.shape[1:] != (2,) or labels.ndim > 2:
         raise ShapeError(
@@ -97,7 +98,7 @@ def decision_boundary(
 
 
 def _threshold(model: nn.Module, everywhere: Array, outputs: Array, is_second_class: Array) -> float:
-    if type(last_layer(model)) not in (nn.Linear, nn.Tanh) and 0 <= everywhere.min() <= everywhere.max() <= 1:
+    if type(layer_at(model, -1)) not in (nn.Linear, nn.Tanh) and 0 <= everywhere.min() <= everywhere.max() <= 1:
         return 0.5
     as_logit, as_estimate = (np.mean((outputs > level) == is_second_class) for level in (0, 0.5))
     if as_estimate > max(0.75, as_logit + 0.1):

@@ -15,9 +15,8 @@ from minigrad.autograd import Tensor, as_tensor, borrowed_values, no_grad
 from minigrad.errors import DataError, SettingError, ShapeError
 from minigrad.nn import Module
 from minigrad.plot import canvas
-from minigrad.train.data import checked_examples
+from minigrad.train.data import as_features, checked_examples, with_fitted_columns
 from minigrad.train.history import History
-from minigrad.train.run import as_features
 
 # A parameter's name, or its name and the index of one element: "bias", ("0.weight", (0, 2)).
 Scalar: TypeAlias = str | tuple[str, Any]
@@ -97,6 +96,7 @@ def _over_parameters(
     model: Module, x: Any, y: Any, loss: Any, parameters: Sequence[Scalar] | None, history: History | None
 ) -> Iterator[tuple[Height, Sequence[Scalar], Array]]:
     """The loss as a function of two of a model's numbers, their names, and the values that they have had."""
+    x, y = with_fitted_columns(model, x, y)
     (x, y), named = checked_examples({"x": x, "y": y}), dict(model.named_parameters())
     x, y = Tensor(as_features(x, model)), Tensor(y)
     if parameters is None and sum(p.size for p in named.values()) == 2:  # The bias first, as in φ₀ + φ₁x.

@@ -11,6 +11,7 @@ from minigrad.arrays import Array
 from minigrad.autograd import Tensor
 from minigrad.autograd.graph import Node
 from minigrad.errors import CompileError, KinkError, NonFiniteError
+from minigrad.loans import usual_type
 from minigrad.nn.module import Module
 from minigrad.ops import plain
 from minigrad.ops.elementwise import astype
@@ -160,7 +161,7 @@ def whole_fault(case: Case, point: Point) -> Fault | None:
         return fault
     for each in module.modules():
         for key, value in vars(each).items():
-            if type(value) is Tensor and value.requires_grad and value.is_leaf:
+            if usual_type(value) is Tensor and value.requires_grad and value.is_leaf:
                 problem = "requires a gradient, but is never trained or saved"
                 return Fault(f"attribute {key} {problem}. Make it an nn.Parameter")
     case.subject.borrowed.reset(np.float32, case.state)

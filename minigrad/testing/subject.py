@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 from minigrad.arrays import Array, Function, Settings, to_array
 from minigrad.autograd import Tensor, as_tensor, no_grad
 from minigrad.autograd.gradients import rebind
-from minigrad.errors import SettingError, ShapeError
+from minigrad.errors import SettingError, ShapeError, ignoring_errors
 from minigrad.nn.module import Module, set_mode
 from minigrad.ops.guard import positional_names
 from minigrad.ops.op import Op
@@ -95,7 +94,7 @@ class Case:
                 buffer.data = (buffer.numpy() + (buffer.numpy() == 0) * 0.3) * rng.uniform(0.4, 0.8, buffer.shape)
         set_mode(module, True)
         before, tame = self.subject.borrowed.snapshot(), [Tensor(np.tanh(x)) for x in self.inputs.values()]
-        with contextlib.suppress(Exception), no_grad():
+        with ignoring_errors(), no_grad():
             repeatable(lambda: module(*self.arguments.replaced(tame), **self.keywords), self.seed)()
             if all(np.isfinite(buffer.numpy()).all() for _, buffer in module.named_buffers()):
                 return

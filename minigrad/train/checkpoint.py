@@ -5,6 +5,8 @@ node is null, a boolean, a number, a string, or an object with one key:
 
     {"dict": [[key, node], ...]}   {"list": [node, ...]}   {"tuple": [node, ...]}
     {"array": member}              {"scalar": member}      for an ndarray, and for a NumPy scalar
+
+The JSON may also have "metadata": [[keys, node], ...], for the `_metadata` of the state_dict that those keys lead to.
 """
 
 import json
@@ -14,6 +16,7 @@ import time
 import uuid
 import zipfile
 import zlib
+from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -91,6 +94,7 @@ def replace(state: Any, path: str | os.PathLike[str], version: Any) -> Any:
 def _members(state: Any, path: str | os.PathLike[str]) -> dict[str, Any]:
     """The arrays of the archive, its index among them."""
     arrays: dict[str, Any] = {}
+    metadata: list[Any] = []
 
     def leaf(value: Any, keys: tree.Path) -> Any:
         value = value.numpy() if isinstance(value, Tensor) else value
@@ -105,9 +109,16 @@ def _members(state: Any, path: str | os.PathLike[str]) -> dict[str, Any]:
         fix = "Save its .state_dict()." if has_state else "Use arrays, numbers, text, lists and dicts."
         raise CheckpointError(f"Cannot save state{tree.subscripts(keys)}, which is a {type(value).__name__}. {fix}")
 
+    def join(container: Any, items: list[Any], keys: tree.Path) -> Any:
+        if isinstance(container, Mapping) and hasattr(container, "_metadata"):
+            metadata.append([list(map(_plain_key, keys)), encoded(container._metadata)])
+        return _container(container, items, keys)
+
+    def encoded(value: Any) -> Any:
+        return tree.fold(value, leaf, join, lambda each: tree.branches(each) is not None)
+
     try:
-        encoded = tree.fold(state, leaf, _container, lambda value: tree.branches(value) is not None)
-        index = json.dumps({"version": VERSION, "state": encoded})
+        index = json.dumps({"version": VERSION, "state": encoded(state)} | ({"metadata": metadata} if metadata else {}))
     except RecursionError:
         raise CheckpointError(f"Cannot save {path}: the state contains itself, or is nested too deeply.") from None
     return arrays | {_INDEX: np.frombuffer(index.encode(), np.uint8)}
@@ -121,10 +132,14 @@ def _check_array(array: Any, keys: tree.Path) -> None:
         raise CheckpointError(f"Cannot save {where}: NumPy's files have no {array.dtype}. Convert it to float32.")
 
 
+def _plain_key(key: Any) -> Any:
+    return key.item() if isinstance(key, np.generic) else key
+
+
 def _container(container: Any, items: list[Any], keys: tree.Path) -> Any:
     if not isinstance(container, Mapping):
         return {"list" if isinstance(container, list) else "tuple": items}
-    names = [key.item() if isinstance(key, np.generic) else key for key in container]
+    names = list(map(_plain_key, container))
     if not all(isinstance(name, str | int | float) for name in names):
         raise CheckpointError(f"Cannot save state{tree.subscripts(keys)}: its keys must be strings or numbers.")
     return {"dict": [list(pair) for pair in zip(names, items)]}
@@ -159,21 +174,26 @@ def _read(archive: zipfile.ZipFile, max_bytes: int) -> Any:
             f"it has format version {index['version']}, and this minigrad reads {VERSION}. Use a newer minigrad."
         )
     used: set[str] = set()
+    metadata = {tuple(keys): node for keys, node in index.get("metadata", ())}
 
-    def decoded(node: Any) -> Any:
+    def decoded(node: Any, keys: tree.Path) -> Any:
         if not isinstance(node, dict):
             return node
         ((kind, content),) = node.items()
         if kind == "dict":
-            return {key: decoded(item) for key, item in content}
+            mapping: Any = {key: decoded(item, (*keys, key)) for key, item in content}
+            if keys in metadata:
+                mapping = OrderedDict(mapping)
+                mapping._metadata = decoded(metadata.pop(keys), (None,))
+            return mapping
         if kind not in ("array", "scalar"):
-            return {"list": list, "tuple": tuple}[kind](map(decoded, content))
+            return {"list": list, "tuple": tuple}[kind](decoded(item, (*keys, i)) for i, item in enumerate(content))
         if content in used:  # Repeats would let a small file get past the limit.
             raise ValueError(f"{content} is used twice")
         used.add(content)
         return _array(archive, content) if kind == "array" else _array(archive, content)[()]
 
-    return decoded(index["state"])
+    return decoded(index["state"], ())
 
 
 def _array(archive: zipfile.ZipFile, name: str) -> Array:

@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from minigrad import settings
+from minigrad import columns, settings
 from minigrad.arrays import Array, column_names, to_array
 from minigrad.autograd import Tensor
 from minigrad.errors import DataError, ShapeError
+from minigrad.nn import Linear, Module, Sequential
 from minigrad.randomness import generator
 
 # How much of an array is read at once, so that a memory-mapped one is never copied whole.
 _CHUNK_BYTES = 1 << 20
 
-# The attribute in which a model keeps the names of the columns that it was trained on.
-FITTED_COLUMNS = "_fitted_columns"
+_ENDS = {columns.FEATURES: 0, columns.TARGETS: -1}
 
 
 class batches:
@@ -132,13 +132,34 @@ def column_name(data: Any, position: Sequence[int]) -> str:
     return f"column {position[0] if len(position) == 1 else tuple(position)}, " if position else ""
 
 
-def with_columns(wanted: list[Any] | None, data: Any, name: str) -> Any:
-    """A table's columns in the order that training used."""
-    if wanted is None or (given := column_names(data)) is None or given == wanted:
-        return data
-    if set(given) != set(wanted) or not len(given) == len(wanted) == len(set(wanted)):
-        raise DataError(f"{name} has the columns {given}, but training has {wanted}. Select just those, once each.")
-    return data.select(wanted) if hasattr(type(data), "select") else data[wanted]
+def layer_at(model: Module, end: int) -> Module:
+    """The first (0) or last (-1) layer of a plain Sequential. Any other model hides that, and stands for both."""
+    layer = model[end] if type(model) is Sequential and len(model) else None
+    return layer_at(layer, end) if isinstance(layer, Module) else model
+
+
+def fitted_columns(model: Module) -> list[list[Any] | None]:
+    """The names of the features and of the targets. A Sequential's are on its ends, so that its slices share them."""
+    return [getattr(layer_at(model, end), key, None) or getattr(model, key, None) for key, end in _ENDS.items()]
+
+
+def remember_columns(model: Module, names: Sequence[list[Any] | None]) -> None:
+    """After an array, whose order is unknown, earlier names no longer hold."""
+    for (key, end), each in zip(_ENDS.items(), names):
+        vars(model).pop(key, None)
+        vars(layer_at(model, end)).pop(key, None)
+        vars(layer_at(model, end)).update({key: each} if each else {})
+
+
+def with_fitted_columns(model: Module, x: Any, y: Any = None) -> tuple[Any, Any]:
+    features, targets = fitted_columns(model)
+    return columns.matched(features, x, "x"), columns.matched(targets, y, "y") if column_names(y) else y
+
+
+def as_features(x: Array, model: Module) -> Array:
+    """A vector is one feature per example, if that is what the model's first layer takes."""
+    first = next((module for module in model.modules() if not isinstance(module, Sequential)), None)
+    return x[:, None] if x.ndim == 1 and isinstance(first, Linear) and first.in_features == 1 else x
 
 
 def scale_report(original: Any, array: Array, what: str) -> str | None:

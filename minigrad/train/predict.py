@@ -1,47 +1,67 @@
 """`predict`: a trained model's outputs for a table or an array."""
 
-import threading
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from minigrad import settings
+from minigrad import loans, mistakes, settings
 from minigrad.arrays import Array
 from minigrad.autograd import Tensor
 from minigrad.autograd.mode import grad_mode
-from minigrad.errors import DTypeError, GraphError, ShapeError
+from minigrad.errors import DTypeError, GraphError, ShapeError, ignoring_errors
 from minigrad.nn import Module
-from minigrad.train.data import FITTED_COLUMNS, checked_examples, with_columns
-from minigrad.train.run import MOST_ROWS, as_features, in_mode, keeper_of_columns, rows_per_piece
-
-# A model's mode is shared, so one thread must not switch it back to training while another is predicting.
-_switching_modes = threading.RLock()
+from minigrad.train.data import as_features, checked_examples, with_fitted_columns
+from minigrad.train.modes import borrowed_in_mode, parts_to_borrow
+from minigrad.train.run import MOST_ROWS, rows_per_piece
+from minigrad.train.step import may_mix_examples
 
 
 def predict(model: Module, x: Any, *, batch_size: int | None = None) -> NDArray[Any]:
-    """The model's output for each row of `x`, in evaluation mode and with no graph. The model keeps its own mode.
+    """`model(x)` as an ndarray, in evaluation mode and with no graph. The model keeps its own mode.
 
-    The data is checked as by `fit`, and a table's columns are matched by name to those that `fit` saw. Rows go through
-    the model `batch_size` at a time: by default up to 1,024. If one row's output depends on the others, give `len(x)`.
+    The data is checked as by `fit`, and a table's columns are matched by name to those that `fit` saw. To save memory,
+    rows go through the model up to 1,024 at a time where that gives the same result, or else `batch_size` at a time.
     """
     if not isinstance(model, Module):
         raise DTypeError(f"predict needs an nn.Module, not a {type(model).__name__}.")
-    (features,) = checked_examples({"x": with_columns(keeper_of_columns(model).get(FITTED_COLUMNS), x, "x")})
-    features, modules = as_features(features, model), list(model.modules())
-    size = min(rows_per_piece(features), MOST_ROWS) if batch_size is None else settings.count("batch_size", batch_size)
-    with _switching_modes:
-        if any(module.training for module in modules):
-            with in_mode(modules, training=False):
-                return _in_batches(model, features, size)
-    return _in_batches(model, features, size)
+    features = as_features(checked_examples({"x": with_fitted_columns(model, x)[0]})[0], model)
+    batch_size = None if batch_size is None else settings.count("batch_size", batch_size)
+    with loans.borrowed(parts_to_borrow(model), changes=False):  # Threads can share a model that needs no switching.
+        if not any(module.training for module in model.modules()):
+            return _predicted(model, features, batch_size)
+    with borrowed_in_mode(model, training=False):
+        return _predicted(model, features, batch_size)
 
 
-def _in_batches(model: Module, x: Array, size: int) -> NDArray[Any]:
-    first = _outputs(model, x[:size])
+def _predicted(model: Module, x: Array, batch_size: int | None) -> NDArray[Any]:
+    size = batch_size or min(rows_per_piece(x), MOST_ROWS)
+    if size >= len(x) or not may_mix_examples(model, training=False):
+        return _in_batches(model, x, size, size)
+    if batch_size is not None:
+        with mistakes.noting_sequences() as seen:
+            outputs = _in_batches(model, x, size, size)
+        mistakes.check_batch_axis(seen, size, lambda rows: _outputs(model, x[:rows]))
+        return outputs
+    # A row's output may depend on the other rows. If so, cutting the batches elsewhere changes it.
+    with ignoring_errors():
+        outputs = _in_batches(model, x, size, size)
+        if _are_equal_but_for_rounding(outputs, _in_batches(model, x, size // 2, size)):
+            return outputs
+    return np.array(_outputs(model, x))
+
+
+def _are_equal_but_for_rounding(a: Array, b: Array) -> bool:
+    rounding = 64 * np.finfo(a.dtype).eps if a.dtype.kind in "fc" else 0
+    return bool(np.isclose(a, b, rounding, rounding * np.median(abs(a), 0), equal_nan=True).all())
+
+
+def _in_batches(model: Module, x: Array, first_size: int, size: int) -> NDArray[Any]:
+    first = _outputs(model, x[:first_size])
     outputs = np.empty((len(x), *first.shape[1:]), first.dtype)
-    for start in range(0, len(x), size):
-        outputs[start : start + size] = _outputs(model, x[start : start + size]) if start else first
+    outputs[:first_size] = first
+    for start in range(first_size, len(x), size):
+        outputs[start : start + size] = _outputs(model, x[start : start + size])
     return outputs
 
 

@@ -2,27 +2,29 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from minigrad import mistakes
 from minigrad.arrays import Array, read_only
 from minigrad.autograd import Tensor, as_tensor
 from minigrad.autograd.mode import grad_mode
 from minigrad.errors import GraphError, NonFiniteError, ShapeError
-from minigrad.nn import Linear, Module, Sequential
-from minigrad.nn.module import set_mode
+from minigrad.nn import Module
+from minigrad.nn.module import saved_tensors
 from minigrad.ops import plain
 from minigrad.ops.stand_in import all_finite
 from minigrad.optim import Optimizer
 from minigrad.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
-from minigrad.randomness import generator
+from minigrad.randomness import drawing_from, generator
 from minigrad.state import Snapshot, Stateful, with_parts
+from minigrad.train import checks
 from minigrad.train.data import batches_per_stack, in_stacks, one_by_one
 from minigrad.train.history import History
-from minigrad.train.step import Loss, Step, Weighed, combined, weighed
+from minigrad.train.modes import in_mode
+from minigrad.train.step import Loss, Step, Weighed, combined, prediction_first, weighed
 
 # A loss this many times the first one, or than 1 if that is larger, counts as diverged though still finite.
 _BLOW_UP = 1e8
@@ -52,6 +54,7 @@ class Run:
 
     def __post_init__(self) -> None:
         self.step = Step(self.model, self.loss, self.optimizer)
+        self.metrics = {name: prediction_first(metric) for name, metric in self.metrics.items()}
         self.modules = list(self.model.modules())
         self.piece = rows_per_piece(self.training[0])
         # Whether the model, and then the loss, has shown that it needs a graph even to be measured.
@@ -63,6 +66,20 @@ class Run:
         parts = (self.model, self.loss, self.optimizer, self.scheduler)
         self.stateful = with_parts(part for part in parts if isinstance(part, Stateful))
         self._first_snapshot = Snapshot(self.stateful)
+
+    def named_modules(self) -> dict[str, Module]:
+        """Those of the model and of the loss."""
+        roots = {name: part for name, part in (("model", self.model), ("loss", self.loss)) if isinstance(part, Module)}
+        return {f"{root}.{name}".rstrip("."): each for root in roots for name, each in roots[root].named_modules()}
+
+    def named_tensors(self) -> dict[str, Tensor]:
+        """Each once: the model's, then any others that the optimizer steps, then the loss's."""
+        pairs = [(f"model.{name}", tensor) for name, tensor in saved_tensors(self.model).items()]
+        pairs += [(f"optimizer.params[{i}]", param) for i, param in enumerate(self.optimizer.params)]
+        if isinstance(self.loss, Module):
+            pairs += [(f"loss.{name}", tensor) for name, tensor in saved_tensors(self.loss).items()]
+        first_names = {id(tensor): name for name, tensor in reversed(pairs)}
+        return {name: tensor for name, tensor in pairs if first_names[id(tensor)] == name}
 
     def snapshot(self) -> Snapshot:
         return self._first_snapshot.retaken()
@@ -92,7 +109,7 @@ class Run:
     def train_epoch(self) -> None:
         lr, stacks = self.optimizer.lr, self._stacks(self.training, self.batch_size, shuffle=True)
         with np.errstate(over="ignore", invalid="ignore"):  # Divergence gets an error, not warnings first.
-            losses = self.step.losses(stacks, is_first=self.first_loss is None, one_by_one=self.records_steps)
+            losses = self.step.losses(stacks, self._first_step if self.first_loss is None else None, self.records_steps)
             loss = combined(self._watched(map(self._recorded, losses) if self.records_steps else losses))
             if not all(all_finite(plain(param)) for param in self.optimizer.params):
                 raise NonFiniteError("The weights became NaN or infinite.")
@@ -102,9 +119,24 @@ class Run:
         self.history.loss.append(loss)
         if not self.records_steps:
             self.record_path()
-        self.step_schedule((self.history.val_loss or self.history.loss)[-1])
+        self._step_schedule((self.history.val_loss or self.history.loss)[-1])
 
-    def step_schedule(self, loss: float) -> None:
+    def _first_step(self, x: Array, y: Array) -> Weighed:
+        """It shows how the model is put together, so it looks for mistakes before it changes a weight."""
+
+        def check() -> None:
+            checks.check_what_is_trained(self.model, self.loss, self.optimizer)
+            if self.batch_size is not None:
+                mistakes.check_batch_axis(sequences, len(x), try_on)
+
+        def try_on(rows: int) -> None:
+            with in_mode(self.modules, training=False), drawing_from(np.random.default_rng(0)):
+                self.evaluated(x[np.arange(rows) % len(x)], None)
+
+        with mistakes.noting_sequences() as sequences:
+            return self.step.eager(x, y, check)
+
+    def _step_schedule(self, loss: float) -> None:
         if isinstance(self.scheduler, ReduceLROnPlateau):
             self.scheduler.step(loss)
         elif self.scheduler:
@@ -160,7 +192,7 @@ class Run:
                 if y is None:
                     return prediction, (0.0, None)
                 with grad_mode(self._graphs_needed > 1):
-                    value, weight = weighed(self.loss, prediction, y)
+                    value, weight = weighed(self.step.loss, prediction, y)
                 return prediction, (value.item(), weight)
             except GraphError:
                 if self._graphs_needed == 2:
@@ -194,45 +226,3 @@ def _one_number(result: Any, name: str) -> float:
 
 def rows_per_piece(x: Array) -> int:
     return max(2, _PIECE_BYTES // max(1, int(x[:1].nbytes)))
-
-
-def last_layer(model: Any) -> Any:
-    """What a plain Sequential ends with. Of any other model that cannot be known, so it is the model itself."""
-    return last_layer(model[-1]) if type(model) is Sequential and len(model) else model
-
-
-def keeper_of_columns(model: Module) -> dict[str, Any]:
-    """The attributes of the module that meets the data first. A slice of a Sequential, or a new one, shares that."""
-    first = model[0] if type(model) is Sequential and len(model) else None
-    return keeper_of_columns(first) if isinstance(first, Module) else vars(model)
-
-
-def as_features(x: Array, model: Module) -> Array:
-    """A vector is one feature per example, if that is what the model's first layer takes."""
-    first = next((module for module in model.modules() if not isinstance(module, Sequential)), None)
-    return x[:, None] if x.ndim == 1 and isinstance(first, Linear) and first.in_features == 1 else x
-
-
-@contextmanager
-def in_mode(modules: Sequence[Module], training: bool) -> Iterator[None]:
-    """Set the mode of a model, given as `model.modules()`, and afterwards give each module back its own.
-
-    A part in evaluation mode, inside a model that is in training mode, was put there on purpose. It stays.
-    """
-    before = [module.training for module in modules]
-    try:
-        if any(type(module).train is not Module.train for module in modules):
-            set_mode(modules[0], training)
-        else:  # The same, without walking the model on every epoch.
-            set_modes(modules, [training] * len(modules))
-        if training and before[0]:
-            set_modes(modules, [module.training and mode for module, mode in zip(modules, before)])
-        yield
-    finally:
-        set_modes(modules, before)
-
-
-def set_modes(modules: Sequence[Module], modes: Sequence[bool]) -> None:
-    for module, mode in zip(modules, modes):
-        if module.training != mode:
-            module.training = mode

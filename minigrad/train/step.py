@@ -1,5 +1,6 @@
 """The training step that `fit` repeats: eager, compiled, or added up in pieces."""
 
+import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
@@ -7,9 +8,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from minigrad import nn
-from minigrad.arrays import Array
+from minigrad.arrays import Array, Function
 from minigrad.autograd import Tensor, clear_gradients
-from minigrad.autograd.diagnose import refuses_outer_broadcast
+from minigrad.autograd.diagnose import in_fits_loss
 from minigrad.autograd.tensor import wrap
 from minigrad.errors import CompileError, DataError, DTypeError, SettingError
 from minigrad.nn.module import saved_tensors
@@ -28,12 +29,12 @@ STEPS_FOR_REPLAY, STEPS_FOR_KERNELS = 300, 3000
 def weighed(loss: Loss, prediction: Any, target: Array) -> Weighed:
     """Call a loss. Ours say what they divided by. Any other counts as a mean over the examples, unless it says not."""
     seen: list[tuple[Tensor, Any]] = []
-    tokens = divisors.set(seen), refuses_outer_broadcast.set(True)
+    tokens = divisors.set(seen), in_fits_loss.set(True)
     try:
         value = loss(prediction, wrap(target))
     finally:
         divisors.reset(tokens[0])
-        refuses_outer_broadcast.reset(tokens[1])
+        in_fits_loss.reset(tokens[1])
     if not isinstance(value, Tensor):
         raise DTypeError(f"The loss must return a Tensor computed from the prediction, not {type(value).__name__}.")
     for reduced, weight in seen:
@@ -62,28 +63,55 @@ def _parts(model: nn.Module) -> list[Any]:
     return modules + [layer for module in modules if isinstance(module, nn.Sequential) for layer in module]
 
 
-def _mixes_examples(part: Any) -> bool:
+def may_mix_examples(model: nn.Module, training: bool) -> bool:
     """Only of our own layers can we know that an example's output does not depend on the rest of its batch."""
-    is_across_the_batch = getattr(part, "axis", -1) not in (-1, 1) or getattr(part, "start_axis", 1) < 1
-    return not is_ours(part) or isinstance(part, nn.BatchNorm1d | nn.BatchNorm2d) or is_across_the_batch
+
+    def mixes(part: Any) -> bool:
+        if isinstance(part, nn.BatchNorm1d | nn.BatchNorm2d) and (training or part.running_mean is None):
+            return True
+        return not is_ours(part) or getattr(part, "axis", -1) not in (-1, 1) or getattr(part, "start_axis", 1) < 1
+
+    return any(map(mixes, _parts(model)))
+
+
+def prediction_first(function: Any) -> Any:
+    """scikit-learn and Keras write their metrics and losses as `f(y_true, y_pred)`."""
+    try:
+        first = next(iter(inspect.signature(getattr(function, "forward", function)).parameters), None)
+    except ValueError:  # Some compiled functions do not say.
+        return function
+    if first != "y_true":
+        return function
+
+    def swapped(prediction: Any, target: Any) -> Any:
+        return function(target, prediction)
+
+    vars(swapped).update(reduction=getattr(function, "reduction", None), __wrapped__=function)
+    return swapped
+
+
+def _nothing() -> None:
+    pass
 
 
 class Step:
     def __init__(self, model: nn.Module, loss: Loss, optimizer: Optimizer) -> None:
+        loss = prediction_first(loss)
         self.model, self.loss, self.optimizer = model, loss, optimizer
         self.tensors = tensors = list({id(t): t for t in [*saved_tensors(model).values(), *optimizer.params]}.values())
         self.has_batch_norm = any(isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d) for module in model.modules())
-        self.is_batch_size_free = not any(map(_mixes_examples, _parts(model))) and is_ours(getattr(loss, "func", loss))
+        self.is_batch_size_free = not may_mix_examples(model, training=True) and is_ours(getattr(loss, "func", loss))
 
-        def step(x: Array, y: Array) -> Weighed:
+        def step(x: Array, y: Array, before_update: Callable[[], None] = _nothing) -> Weighed:
             clear_gradients(tensors)
             value, weight = weighed(loss, model(wrap(x)), y)
             value.backward()
+            before_update()
             optimizer.step()
             clear_gradients(tensors)
             return plain(value).reshape(()), weight
 
-        self._eager: Callable[[Array, Array], Weighed] = step
+        self.eager: Callable[..., Weighed] = step
         self._compiled: Any = None
         self._repeated: Any = None
         self._must_compile = self._compiles_last_batch = False
@@ -104,8 +132,8 @@ class Step:
         weights = sum(tensor.size for tensor in self.tensors)
         saving = 1 + weights / 30_000 + weights * min(size, examples) / 100_000
         uses_kernels = steps * saving >= STEPS_FOR_KERNELS and compiled.has_kernels()
-        self._compiled = compiled.Compiled(self._eager, None if uses_kernels else "numpy", kernels_at_once=True)
-        self._repeated = repeated.Repeated(self._eager, longest_stack) if uses_kernels else None
+        self._compiled = compiled.Compiled(self.eager, None if uses_kernels else "numpy", kernels_at_once=True)
+        self._repeated = repeated.Repeated(self.eager, longest_stack) if uses_kernels else None
         self._must_compile = bool(wanted)
         self._compiles_last_batch = epochs >= STEPS_FOR_REPLAY  # A short one needs a program of its own.
 
@@ -117,7 +145,7 @@ class Step:
                 "your own, might give another result that way. Give a batch_size, or load it with np.array(x)."
             )
 
-        def step(x: Array, y: Array) -> Weighed:
+        def step(x: Array, y: Array, before_update: Callable[[], None] = _nothing) -> Weighed:
             pieces = []
             clear_gradients(self.tensors)
             for start in range(0, len(x), rows):
@@ -128,22 +156,27 @@ class Step:
             for tensor in self.tensors:
                 if weights and tensor.grad is not None:
                     tensor.grad = tensor.grad / sum(weights)
+            before_update()
             self.optimizer.step()
             clear_gradients(self.tensors)
             return whole, None
 
-        self._eager = step
+        self.eager = step
 
-    def losses(self, stacks: Iterable[tuple[Array, ...]], is_first: bool, one_by_one: bool) -> Iterator[Weighed]:
+    def losses(
+        self, stacks: Iterable[tuple[Array, ...]], first_step: Function | None, one_by_one: bool
+    ) -> Iterator[Weighed]:
         """Step on each batch. Unless `one_by_one`, losses between the first and the last may come combined."""
         usual_size = 0
         for xs, ys in stacks:
             usual_size = usual_size or xs.shape[1]
-            if is_first:  # The very first step creates the optimizer's state, so a program for it would run only once.
-                yield self._eager(xs[0], ys[0])
-                xs, ys, is_first = xs[1:], ys[1:], False
+            if (
+                first_step
+            ):  # The very first step creates the optimizer's state, so a program for it would run only once.
+                yield first_step(xs[0], ys[0])
+                xs, ys, first_step = xs[1:], ys[1:], None
             if not len(xs) or (xs.shape[1] != usual_size and not self._compiles_last_batch):
-                yield from map(self._eager, xs, ys)
+                yield from map(self.eager, xs, ys)
             elif self._repeated and not one_by_one and (stacked := self._repeated(xs, ys)):
                 yield from _rest_and_last(*stacked)
             else:
@@ -151,12 +184,12 @@ class Step:
 
     def _one_step(self, x: Array, y: Array) -> Weighed:
         try:
-            return (self._compiled or self._eager)(x, y)
+            return (self._compiled or self.eager)(x, y)
         except CompileError:
             if self._must_compile or not self._compiled:
                 raise
             self._compiled = self._repeated = None  # Nobody asked to compile, so nobody should see it fail.
-            return self._eager(x, y)
+            return self.eager(x, y)
 
 
 def _rest_and_last(values: Array, weights: Array | None) -> Iterator[Weighed]:

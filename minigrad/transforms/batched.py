@@ -29,12 +29,15 @@ class Level:
 
     def __init__(self, size: int) -> None:
         self.size, self.birth = size, next(_births)
+        # Errors that met the whole batch, though in a loop some examples might have got by without them.
+        self.errors: list[Exception] = []
 
     def __enter__(self) -> Level:
         self._tokens = open_levels.set((*open_levels.get(), self)), uses_stand_ins.set(True)
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.errors = []  # Their tracebacks hold arrays.
         open_levels.reset(self._tokens[0])
         uses_stand_ins.reset(self._tokens[1])
 
@@ -76,17 +79,23 @@ class Batched(ArrayFacade):
         return self.values.flags and self.example.flags  # A stand-in below wants to know that it was asked.
 
     def handle(self, function: Function, args: Sequence[Any], options: Settings) -> Any:
-        if (rule := batch_rules.rule_for(function)) is not None:
-            # A rule covers the usual calls. For any other, and for a mistake, one example gives NumPy's own answer.
-            with contextlib.suppress(TypeError, ValueError, IndexError, AttributeError):
-                return rule(function, *args, **options)
-        return one_by_one(self.levels[-1], function, args, options)
+        try:
+            if (rule := batch_rules.rule_for(function)) is not None:
+                # A rule covers the usual calls. For any other, and for a mistake, one example gives NumPy's own answer.
+                with contextlib.suppress(TypeError, ValueError, IndexError, AttributeError):
+                    return rule(function, *args, **options)
+            return one_by_one(self.levels[-1], function, args, options)
+        except Exception as error:
+            _note(error, levels_of(*tree.leaves((args, options))))
+            raise
 
     def call_whole(self, function: Function, args: Sequence[Any], options: Settings, error: Exception) -> Any:
         if function is index.masked.forward and index.has_mask(tuple(filter(levels_of, options["index"]))):
             self.refuse("Indexing with a mask")
         if tree.leaves(args, Operand):
             raise error
+        for level in self.levels:  # This one is dealt with here, and the user's function never sees it.
+            level.errors = [each for each in level.errors if each not in (error, error.__cause__)]
         is_ours = guard.is_ours(function) and not isinstance(function, guard.Guarded)
         is_partly_shared = any(hasattr(arg, "shape") and not levels_of(arg) for arg in args)
         if is_ours and is_partly_shared and function not in batch_rules.RULES:
@@ -96,10 +105,13 @@ class Batched(ArrayFacade):
 
     def refuse(self, action: str) -> NoReturn:
         rewrite = _REWRITES.get(action, "Choose with np.where, or return the value and read it outside.")
-        raise UnknownValueError(f"{action} needs one example's numbers, and vmap has them all at once. {rewrite}", self)
+        message = f"{action} needs one example's numbers, and vmap has them all at once. {rewrite}"
+        raise _note(UnknownValueError(message, self), self.levels)
 
     def holds(self) -> bool:
-        return holds(self.values)
+        if not (for_all := holds(self.values)):
+            _note(ValueError("A check has failed for some example."), self.levels)
+        return for_all
 
     def every_value(self) -> Array:
         return self.values
@@ -127,6 +139,12 @@ class Batched(ArrayFacade):
                 elif level in levels_of(share):
                     share = sum_of_examples(share, level=level)
         return share
+
+
+def _note(error: Exception, levels: Levels) -> Exception:
+    for level in levels:
+        level.errors.append(error)
+    return error
 
 
 def levels_of(*values: Any) -> Levels:

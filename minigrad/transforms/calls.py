@@ -6,7 +6,7 @@ import copy
 import functools
 import types
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -17,18 +17,7 @@ from minigrad.autograd.gradients import depends_on_others, retire
 from minigrad.autograd.graph import ranks
 from minigrad.errors import DTypeError
 from minigrad.ops import plain
-from minigrad.ops.stand_in import StandIn
-from minigrad.threads import ThreadVar
-
-
-class Compiler(Protocol):
-    """What a transform can ask of the compiler that is tracing it."""
-
-    def scan(self, step: Any, carry: list[Any], xs: list[Tensor], length: int) -> tuple[list[Any], list[Any]]: ...
-    def note_differentiated(self, numbers: list[float]) -> None: ...
-
-
-tracing: ThreadVar[Compiler | None] = ThreadVar(None)
+from minigrad.ops.stand_in import StandIn, tracing
 
 
 class _Transformed(functools.partial[Any]):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -13,7 +12,7 @@ from minigrad.arrays import Function
 from minigrad.autograd import Tensor, as_tensor
 from minigrad.autograd.gradients import gradients_or_zeros, graph_of, uses_only_our_rules
 from minigrad.autograd.mode import grad_mode
-from minigrad.errors import DTypeError, SettingError, ShapeError
+from minigrad.errors import DTypeError, SettingError, ShapeError, ignoring_errors
 from minigrad.ops import holds, plain
 from minigrad.transforms.batched import Level, expose, hide
 from minigrad.transforms.calls import Call, as_output, as_outputs, is_branch, own_copies, transformed
@@ -126,7 +125,7 @@ def _blocks(out: Tensor, variables: list[Tensor], create_graph: bool) -> list[Te
         if uses_only_our_rules(out):
             return _by_columns(out, variables, create_graph, at_once)
         # A user's rule may not run on Tensors, or not be linear in g. Rows need neither.
-        with contextlib.suppress(Exception):
+        with ignoring_errors():
             columns = _by_columns(out, variables, create_graph, at_once)
             if _agrees_with_a_backward_pass(columns, out, variables):
                 return columns

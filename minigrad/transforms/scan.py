@@ -11,7 +11,8 @@ from minigrad.arrays import Function
 from minigrad.autograd import Tensor, as_tensor
 from minigrad.autograd.gradients import separate
 from minigrad.errors import DTypeError, ShapeError
-from minigrad.transforms.calls import Call, as_data, is_branch, tracing
+from minigrad.ops.stand_in import tracing
+from minigrad.transforms.calls import Call, as_data, is_branch
 
 
 def scan(step: Function, carry: Any, xs: Any = None, length: int | None = None) -> tuple[Any, Any]:
@@ -32,15 +33,19 @@ def scan(step: Function, carry: Any, xs: Any = None, length: int | None = None) 
     if not length:  # One step on zeros shows the shapes that the ys would have had.
         with np.errstate(all="ignore"):
             ys = loop(carry, [Tensor(np.zeros(x.shape[1:], x.dtype)) for x in inputs])[1]
-        carry, stacked = list(map(as_tensor, carry)), [y[None][:0] for y in ys]
+        stacked = [y[None][:0] for y in ys]
     elif (compiler := tracing.get()) is None:
         carry, stacked = unrolled(loop, carry, inputs, length)
-    elif length > 1 and not all(isinstance(leaf, Tensor) for leaf in carry):  # The first step settles their dtypes.
-        carry, first = unrolled(loop, carry, inputs, 1)
-        carry, rest = compiler.scan(loop, carry, [x[1:] for x in inputs], length - 1)
-        stacked = [np.concatenate(pair, dtype=pair[1].dtype) for pair in zip(first, rest)]
     else:
-        carry, stacked = compiler.scan(loop, carry, inputs, length)
+        firsts: list[Any] = []  # A compiled loop needs every dtype, so it starts after the steps that settle those.
+        while len(firsts) < length - 1 and any(map(_is_number, carry)):
+            carry, ys = loop(carry, [x[len(firsts)] for x in inputs])
+            firsts.append(ys)
+        rest = [x[len(firsts) :] for x in inputs] if firsts else inputs
+        carry, stacked = compiler.scan(loop, carry, rest, length - len(firsts))
+        for row in reversed(firsts):
+            stacked = [np.concatenate([y[None], later], dtype=later.dtype) for y, later in zip(row, stacked)]
+    carry = list(map(as_tensor, carry))
     return call.returned((tree.refilled(loop.carry, carry), tree.refilled(loop.y, stacked)))  # type: ignore[no-any-return]
 
 
@@ -70,19 +75,29 @@ class _Loop:
 
     def __init__(self, step: Function, carry: Any, xs: Any) -> None:
         self.step, self.xs = step, xs
-        self.carry, self.y, self._steps = _as_tensors_or_numbers(carry), None, 0
+        self.carry, self.y = _as_tensors_or_numbers(carry), None
+        self._has_begun = self._is_settled = False
 
-    def __call__(self, carry: list[Any], x: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    def __call__(self, carry: list[Any], x: list[Tensor]) -> tuple[list[Any], list[Tensor]]:
         result = self.step(tree.refilled(self.carry, map(_own, carry)), tree.refilled(self.xs, map(_own, x)))
         if type(result) not in (tuple, list) or len(result) != 2:
             raise DTypeError("scan's step must return (carry, y). With nothing to stack, return (carry, None).")
-        if not self._steps:
+        if not self._has_begun:
             self.y = tree.converted(_own, _as_tensors_or_numbers(result[1]))  # The step's own Tensors end with it.
-        carry, ys = _leaves_in_form(result[0], self.carry, ("carry",)), _leaves_in_form(result[1], self.y, ("y",))
-        if self._steps < 2:  # By now each number has met its dtype: the carry's in one step, and a y's in two.
-            self.carry, self.y = tree.refilled(self.carry, carry), tree.refilled(self.y, ys) if self._steps else self.y
-        self._steps += 1
-        return carry, ys
+        new, ys = _leaves_in_form(result[0], self.carry, ("carry",)), _leaves_in_form(result[1], self.y, ("y",))
+        if not self._is_settled:
+            self._settle(carry, new, ys)
+        self._has_begun = True
+        return new, list(map(as_tensor, ys))
+
+    def _settle(self, old: list[Any], new: list[Any], ys: list[Any]) -> None:
+        """A number may take several steps to meet an array, as in a delay line. Once none does, the rest never will."""
+        numbers = sum(map(_is_number, old))
+        if sum(map(_is_number, new)) == numbers:
+            new[:] = map(as_tensor, new)
+        self.carry = tree.refilled(self.carry, map(_own, new))
+        self.y = tree.refilled(self.y, map(_own if numbers else as_tensor, ys))
+        self._is_settled = not numbers
 
 
 def _as_tensors_or_numbers(values: Any) -> Any:
@@ -99,7 +114,7 @@ def _own(leaf: Any) -> Any:
     return leaf if _is_number(leaf) else separate(leaf)
 
 
-def _leaves_in_form(new: Any, old: Any, path: tree.Path) -> list[Tensor]:
+def _leaves_in_form(new: Any, old: Any, path: tree.Path) -> list[Any]:
     """The leaves of `new`, in the order of those of `old`. The two must have one structure, shapes and dtypes."""
     if old is None and new is None:
         return []
@@ -108,7 +123,9 @@ def _leaves_in_form(new: Any, old: Any, path: tree.Path) -> list[Tensor]:
         if type(new) is not type(old) or before.keys() != after.keys():
             raise ShapeError(f"{_change(path, old, new)}. Keep one structure.")
         return [leaf for key in before for leaf in _leaves_in_form(after[key], before[key], (*path, key))]
-    new = as_tensor(new)
+    if _is_number(new) and _is_number(old):
+        return [new]
+    new = as_tensor(new, np.result_type(new, old.dtype) if _is_number(new) else None)
     shape, dtype = ((), np.result_type(old, new.dtype)) if _is_number(old) else (old.shape, old.dtype)
     if new.shape != shape or new.dtype != dtype:
         error = DTypeError if new.shape == shape else ShapeError

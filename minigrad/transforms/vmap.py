@@ -11,21 +11,18 @@ from minigrad import tree
 from minigrad.arrays import Function
 from minigrad.autograd import Tensor, as_tensor
 from minigrad.autograd.journal import without_shared_writes
-from minigrad.errors import SettingError, ShapeError, UnsupportedError
-from minigrad.randomness import NOT_DRAWS, drawing_from, generator
+from minigrad.errors import SettingError, ShapeError
+from minigrad.ops import holds, plain
 from minigrad.transforms.batched import (
     Level,
-    aligned,
     expose,
     hide,
     levels_of,
     moved,
     one_by_one,
-    open_levels,
-    sizes,
-    with_levels,
 )
 from minigrad.transforms.calls import Call, as_data, is_branch, transformed
+from minigrad.transforms.draws import OtherGenerators, drawing_separately
 
 
 def vmap(f: Function, in_axes: Any = 0, out_axes: Any = 0) -> Function:
@@ -61,19 +58,29 @@ def _mapped(f: Function, in_axes: Any, out_axes: Any, /, *args: Any, **options: 
 
     def stacked(value: Any, axis: int | None, name: str) -> Tensor:
         tensor: Any = as_tensor(value)
-        if axis is None:
-            if level in levels_of(tensor):
+        if axis is None and level in levels_of(tensor):
+            rows = expose(tensor, level=level)
+            if not (len(rows) and holds(plain(rows == rows[0]))):
                 raise ShapeError(f"out_axes is None for {name}, but that differs between the examples. Give an axis.")
+            tensor = rows[0]
+        if axis is None:
             return tensor.copy()  # type: ignore[no-any-return]
         axis = _axis_within(tensor.ndim + 1, axis, f"{name} has {tensor.ndim + 1} axes when stacked", "out_axes")
         return moved(expose(tensor, level=level), 0, axis).copy()  # type: ignore[no-any-return]
 
-    def run() -> Any:
-        examples = tree.mapped(lambda x: hide(x.batch.copy(), level=level) if type(x) is _Examples else x, given)
-        return _with_axes(stacked, f(*examples, **options), out_axes, "the result", tree.is_container)
+    def examples() -> Any:
+        return tree.mapped(lambda x: hide(x.batch.copy(), level=level) if type(x) is _Examples else x, given)
 
-    source = generator()
-    with level, drawing_from(source if isinstance(source, _SeparateDraws) else _SeparateDraws(source)):  # type: ignore[arg-type]
+    def run() -> Any:
+        if level.size < 2 or others.can_be_watched:
+            results = f(*examples(), **options)
+        # If f caught an error, or drew from another generator, then it did so once for all the examples.
+        if level.size > 1 and (not others.can_be_watched or level.errors or others.have_drawn()):
+            results = one_by_one(level, f, examples(), options)
+        return _with_axes(stacked, results, out_axes, "the result", tree.is_container)
+
+    others = OtherGenerators((f, given, options))
+    with level, drawing_separately(others):
         results = without_shared_writes(run)
     return call.returned(results)
 
@@ -106,42 +113,3 @@ def _with_axes(
     if each.keys() != parts.keys() or not tree.is_container(value):
         raise SettingError(f"The axes {axes!r} do not fit {name}. Give an int or None, or one for each of its parts.")
     return tree.rebuilt(value, [_with_axes(leaf, parts[key], each[key], f"{name}[{key!r}]", is_tree) for key in parts])
-
-
-class _SeparateDraws:
-    """What `mg.generator()` returns under vmap. Each example gets numbers of its own."""
-
-    def __init__(self, source: Any) -> None:
-        self._source = source
-
-    def __getattr__(self, method: str) -> Function:
-        if method in NOT_DRAWS:
-            raise UnsupportedError(f"generator().{method} does not run under vmap. Seed outside, and use permutation.")
-
-        def draw(*args: Any, **options: Any) -> Any:
-            levels = open_levels.get()
-            if not levels:
-                return getattr(self._source, method)(*args, **options)
-            if method in _SIZE_POSITIONS and len(args) <= _SIZE_POSITIONS[method] + 1:
-                return self._at_once(method, args, options)
-            return one_by_one(levels[-1], draw, args, options)
-
-        return draw
-
-    def _at_once(self, method: str, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        levels, position = open_levels.get(), _SIZE_POSITIONS[method]
-        size = options.pop("size", args[position] if len(args) > position else None)
-        given = tree.mapped(_without_graph, (args[:position], options))
-        if size is None:
-            size = np.broadcast_shapes(*[np.shape(each) for each in (*given[0], *given[1].values())])
-        size = tuple(size) if np.iterable(size) else (size,)
-        args, options = tree.mapped(lambda x: aligned(x, levels, len(size)) if levels_of(x) else x, given)
-        return with_levels(getattr(self._source, method)(*args, size=sizes(levels) + size, **options), levels)
-
-
-def _without_graph(value: Any) -> Any:
-    return value._unrecorded("Drawing with it") if isinstance(value, Tensor) else value
-
-
-# The commonest draws are made in one call, with a larger `size`. This is where that argument comes.
-_SIZE_POSITIONS = {"random": 0, "standard_normal": 0, "normal": 2, "uniform": 2}

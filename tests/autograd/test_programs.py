@@ -1,10 +1,11 @@
 """Generated programs: Tensors give NumPy's values, and gradients are the slopes of NumPy's values."""
 
 import numpy as np
+import pytest
 from hypothesis import given, note, reject, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
-from programs import programs
+from programs import VIEWS, programs
 
 import minigrad as mg
 from minigrad.errors import GraphError
@@ -46,3 +47,29 @@ def test_a_programs_gradient_is_the_slope_of_numpys_values(program):
     # np.sort has corners close together. The gap between two step lengths measures their effect, and rounding's.
     doubt = 10 * abs(slope(1e-7) - slope(1e-8)) + 1e-7 * abs(function(x)).sum() ** 0.5
     assert_allclose(np.sum(gradient * direction), slope(1e-7), rtol=1e-6, atol=doubt)
+
+
+@pytest.mark.parametrize("backend", ["numpy", "llvm"])
+def test_views_that_are_held_across_compiled_calls_follow_their_base(backend):
+    """An array is NumPy's answer. Each action is a call, or the source of a view to take and hold."""
+    views = st.builds(
+        str.format, st.sampled_from(VIEWS), a=st.just("a"), i=st.sampled_from([":1", "1:, ::2"]), k=st.just(1)
+    )
+
+    @settings(max_examples=settings().max_examples // 2)
+    @given(st.lists(st.one_of(st.integers(1, 4), views), min_size=3, max_size=8))
+    def follows(actions):
+        array, held = np.arange(1.0, 41).reshape(10, 4), []
+        tensor = mg.Tensor(array)
+        step = mg.compile(lambda: tensor.__setitem__(..., tensor + 1), backend=backend)
+        for action in [1, *actions, 2]:
+            if isinstance(action, str):
+                held.append([eval(action, {"np": np, "a": a}) for a in (tensor, array)])
+                continue
+            for _ in range(action):
+                step()
+                array += 1
+            assert all(found.tolist() == expected.tolist() for found, expected in held)
+        assert step.eager_calls == 0
+
+    follows()

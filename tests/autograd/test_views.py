@@ -286,3 +286,13 @@ def test_a_copied_model_has_a_view_of_its_own_parameter():
     twin = copy.deepcopy(model)
     twin.tied.sum().backward()
     assert model.weight.grad is None and twin.weight.grad.tolist() == [[1, 1]]
+
+
+def test_a_slice_of_a_parameter_that_was_taken_under_no_grad_goes_out_of_date_too():
+    w = mg.nn.Parameter([1.0, 2.0])
+    with mg.no_grad():
+        part = w[:1]
+    w.data = [3.0, 4.0]
+    with pytest.raises(GraphError, match="old values"):
+        part * 2
+    assert part.detach().tolist() == [1]

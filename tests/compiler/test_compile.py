@@ -5,6 +5,7 @@ import gc
 import itertools
 import math
 import random
+import signal
 import subprocess
 import sys
 import threading
@@ -19,7 +20,10 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.integrate
+import scipy.linalg
 import scipy.optimize
+import scipy.sparse.linalg
 import scipy.special
 from hypothesis import settings
 from interrupts import interrupted
@@ -605,3 +609,101 @@ def test_a_function_that_follows_memory_order_is_traced_for_each():
     compiled, x = mg.compile(lambda x: np.ravel(x * 1, "K")), np.arange(6.0).reshape(2, 3)
     for laid_out in (x, np.asfortranarray(x)):
         assert compiled(laid_out).tolist() == laid_out.ravel("K").tolist()
+
+
+def test_a_write_by_repeated_indices_has_one_answer_and_its_own_gradient(compile):
+    def total(v, index):
+        a = Tensor(np.zeros(3))
+        a[index.T] = v.T
+        return a.sum()
+
+    both, v, index = mg.value_and_grad(total), np.array([[1.0, 10], [100, 1000]]), np.array([[0, 1], [1, 2]])
+    for f, layout in itertools.product((both, compile(both)), (np.array, np.asfortranarray)):
+        value, gradient = f(layout(v), layout(index))
+        assert (value, gradient.tolist()) == (1011, [[1, 1], [0, 1]])
+
+
+def test_a_view_follows_a_base_whose_memory_is_used_again(compile):
+    t = Tensor(np.zeros(100))
+    step = compile(lambda: t.__setitem__(..., t + 1))
+    step()
+    view = t[:3]
+    step(), step()
+    assert view.tolist() == [3] * 3
+
+
+@pytest.mark.parametrize("error", [TimeoutError, ValueError])
+@pytest.mark.parametrize("calls_before", [0, 1])
+def test_an_error_from_a_signal_handler_is_raised(compile, error, calls_before, request):
+    def handler(*args):
+        raise error("Time is up")
+
+    previous, alarms = signal.signal(signal.SIGINT, handler), []
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
+    slow = mg.op(lambda x: x + 0 * bool(alarms and signal.raise_signal(alarms.pop())))
+    f = compile(lambda x: slow(x) * 2)
+    for _ in range(calls_before):
+        f(X)
+    alarms.append(signal.SIGINT)
+    with pytest.raises(error, match="Time is up"):
+        f(X)
+    assert f(X).tolist() == (2 * X).tolist() and f.eager_calls == 0
+
+
+SPARSE = scipy.sparse.csc_matrix(np.diag([1.0, 2, 4]))
+SOLVERS = {
+    "brentq": lambda b: np.array([scipy.optimize.brentq(lambda x, v=v: x**3 - v, 0, 9) for v in b]),
+    "fsolve": lambda b: scipy.optimize.fsolve(lambda x: x**3 - b, np.ones(3)),
+    "solve_ivp": lambda b: scipy.integrate.solve_ivp(lambda t, y: -y, (0, 1), b).y[:, -1],
+    "quad": lambda b: np.array([scipy.integrate.quad(np.sin, 0, v)[0] for v in b]),
+    "spsolve": lambda b: scipy.sparse.linalg.spsolve(SPARSE, b),
+    "pandas": lambda b: pd.Series(b).rolling(2, min_periods=1).mean().to_numpy(),
+    "every module": lambda b: b * (len(sys.modules) > 0),
+}
+
+
+@pytest.mark.parametrize("name", SOLVERS)
+def test_an_op_that_cannot_be_traced_runs_as_one_call(compile, name):
+    solve = SOLVERS[name]
+    solved = mg.op(solve)
+    solved.defvjp(lambda g, out, b: solve(abs(g)))
+
+    def total(b):
+        looped = mg.scan(lambda c, _: (solved(c) + 1, None), b, length=2)[0]
+        return (looped + mg.vmap(solved)(np.stack([b, 2 * b]))).sum()
+
+    eager = mg.value_and_grad(total)
+    compiled = compile(eager)
+    for b in (np.ones(3), np.arange(1.0, 4)):
+        assert_allclose(np.hstack(compiled(b)), np.hstack(eager(b)), rtol=1e-12)
+    assert (compiled.traces, compiled.eager_calls) == (1, 0)
+
+
+def test_such_an_op_sees_what_changes_and_may_keep_a_log(compile):
+    log, settings, w = [], {"scale": 2.0}, nn.Parameter(1.0)
+
+    @mg.op
+    def logged(x):
+        log.append(time.time())
+        return x * settings["scale"] * w.item()
+
+    counted = mg.op(lambda x: log.append(None) or x)
+    f = compile(lambda x: logged(x) + logged(np.ones(1)))
+    assert f(np.ones(1)) == 4
+    settings["scale"], w.data, log[:] = 3.0, 2.0, []
+    assert f(np.ones(1)) == 12 and len(log) == 2 and (f.traces, f.eager_calls) == (1, 0)
+    compile(counted)(X)
+    assert len(log) == 3
+    with pytest.raises(CompileError, match="An op reads w after"):
+        compile(lambda x: (setattr(w, "data", x[0]), logged(x))[1])(np.ones(1))
+
+
+def test_a_function_that_can_reach_sys_does_not_crash(compile):
+    modules = [sys, sys.modules["minigrad.compiler.capture.hooks"]]
+    f = compile(lambda x: x * len(modules) * SimpleNamespace(k=modules[0].maxsize > 0).k)
+    assert f(X).tolist() == (2 * X).tolist() and f.eager_calls == 0
+
+
+def test_scipys_pure_functions_compile_through_their_decorators(compile):
+    f = compile(lambda x: x * scipy.linalg.solve(np.eye(1), np.ones(1)) * scipy.special.logsumexp([0.0]))
+    assert not f(X).any() and f.eager_calls == 0

@@ -5,6 +5,7 @@ import pickle
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import minigrad as mg
@@ -97,3 +98,14 @@ def test_a_copy_keeps_the_attributes_of_a_subclass_of_parameter(clone):
     w = Tagged([1.0])
     w.scale = 3
     assert (type(clone(w)), clone(w).scale, clone(w).requires_grad) == (Tagged, 3, True)
+
+
+def test_objects_that_0_2_0_pickled_still_work():
+    with open(Path(__file__).parents[1] / "data" / "objects2.pickle", "rb") as file:
+        model, optimizer, compiled, mapped, x, expected = pickle.load(file)
+    moved = pd.DataFrame(x, columns=list("abc"))[list("cab")]
+    assert mg.predict(model, moved) == pytest.approx(expected, rel=1e-5) and model.training
+    for call in (model.eval(), compiled):
+        assert call(moved).numpy() == pytest.approx(expected, rel=1e-5)
+    assert mapped(x) == pytest.approx(np.cos(x))
+    assert len(mg.fit(model, moved, x[:, 0], loss=nn.MSELoss(), optimizer=optimizer, epochs=2)) == 2

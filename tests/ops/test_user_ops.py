@@ -1,5 +1,6 @@
 """Ops that users declare."""
 
+import functools
 import math
 import sys
 
@@ -113,3 +114,23 @@ class TestSeveralOutputs:
             return np.concatenate([wrap(f)(np.array(0.7), np.array([0.4, 1.5, -2])) for f in ways], axis=None)
 
         assert_allclose(results(polar()), results(lambda x, y: (np.hypot(x, y), np.arctan2(y, x))), rtol=1e-12)
+
+
+@pytest.mark.parametrize("ours", [mg.ops.relu, mg.nn.functional.relu, mg.ops.relu.forward])
+def test_an_op_that_takes_the_name_of_one_of_ours_is_guarded_all_the_same(ours):
+    @functools.wraps(ours)
+    def doubled(x):
+        x *= 2
+        return x
+
+    w = leaf([1.0])
+    for function in (doubled, mg.no_grad()(doubled)):
+        with pytest.raises(ValueError, match="read-only"):
+            mg.op(function)(w)
+    assert w.tolist() == [1]
+
+
+def test_the_array_inside_a_tensor_cannot_be_written_to():
+    w = leaf([1.0])
+    with pytest.raises(ValueError, match="read-only"):
+        mg.ops.plain(w)[0] = 2

@@ -145,7 +145,7 @@ def test_fit_feeds_the_plateau_schedule_and_resumes_it(tmp_path, validation, rat
         optimizer = optim.SGD(model.parameters(), 1e-2)
         options = {"scheduler": ReduceLROnPlateau(optimizer, mode, 0.5, patience=1), "validation": validation}
         callback = lambda history: len(history) == stop_at and 1 / 0
-        options |= {"callback": callback, "checkpoint": tmp_path / "run", "epochs": 6}
+        options |= {"callback": callback, "checkpoint": tmp_path / "run", "epochs": 6, "resume": True}
         return mg.fit(model, X, Y, loss=nn.MSELoss(), optimizer=optimizer, **options)
 
     with pytest.raises(ZeroDivisionError):

@@ -272,3 +272,11 @@ def test_adagrads_rate_decays_from_its_second_step():
         w.grad = [3.0]
         optimizer.step()
     assert w.item() == pytest.approx(-1 - 1 / (1.5 * 2**0.5))
+
+
+def test_a_second_schedule_starts_from_the_current_rate():
+    optimizer = optim.SGD([nn.Parameter(1.0)], lr=1.0)
+    first = optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    first.step(), first.step()
+    optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: 1.0).step()
+    assert optimizer.lr == 0.25

@@ -220,3 +220,15 @@ def test_a_hand_written_descent_can_be_drawn():
     assert plot.loss_curve([3, 2, 1], ax=Figure().subplots()).lines[0].get_ydata().tolist() == [3, 2, 1]
     with pytest.raises(TypeError, match=r"nn.Linear\(1, 1\)"):
         plot.fitted_curve(np.sin, [0, 1], [0, 1])
+
+
+def test_a_decision_boundary_matches_columns_by_name():
+    frame = pd.DataFrame(np.sin(np.arange(40.0) ** 2).reshape(20, 2), columns=["a", "b"])
+    model, labels = nn.Linear(2, 2), (frame["a"] > 0) * 1
+    mg.fit(model, frame, labels, loss=nn.CrossEntropyLoss(), optimizer=optim.SGD(model.parameters(), 1), epochs=20)
+    axes = [
+        plot.decision_boundary(model, x, labels, resolution=9, ax=Figure().subplots())
+        for x in (frame, frame[["b", "a"]])
+    ]
+    assert [ax.get_xlabel() for ax in axes] == ["a", "a"]
+    assert_equal(*[ax.collections[-1].get_offsets().data for ax in axes])

@@ -384,7 +384,7 @@ class Force(nn.Module):
 def test_a_model_that_takes_gradients_itself_is_validated_and_resumed(tmp_path):
     def history():
         mg.manual_seed(0)
-        return fit(X, X, Force(), validation=(X, X), checkpoint=tmp_path / "run")[1]
+        return fit(X, X, Force(), validation=(X, X), checkpoint=tmp_path / "run", resume=True)[1]
 
     first = history()
     assert first.val_loss[:-1] == pytest.approx(first.loss[1:]) and history().loss == first.loss

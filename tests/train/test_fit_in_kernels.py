@@ -119,7 +119,8 @@ def test_an_interrupted_run_resumes_bit_for_bit(tmp_path, layers):
         fit(layers, callback=interrupt, checkpoint=tmp_path / "run", batch_size=13)
     stop_at = None
     assert_equal(
-        fit(layers, callback=interrupt, checkpoint=tmp_path / "run", batch_size=13), fit(layers, batch_size=13)
+        fit(layers, callback=interrupt, checkpoint=tmp_path / "run", resume=True, batch_size=13),
+        fit(layers, batch_size=13),
     )
 
 

@@ -1,5 +1,6 @@
 """`predict` gives the same answer however and whenever it is asked."""
 
+import copy
 import pickle
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ from numpy.testing import assert_allclose, assert_equal
 
 import minigrad as mg
 from minigrad import nn, optim
-from minigrad.errors import DataError, ShapeError
+from minigrad.errors import DataError, SettingError, ShapeError
 from minigrad.sklearn import Regressor
 
 FRAME = pd.DataFrame(np.sin(np.arange(60.0) ** 2).reshape(20, 3), columns=list("abc"))
@@ -59,7 +60,7 @@ def test_columns_are_matched_by_name_also_after_a_pickle(table):
 
 def test_a_second_fit_matches_them_too_and_a_resumed_run_knows_them(tmp_path):
     assert_equal(trained(FRAME[list("cba")], trained()).state_dict(), trained(FRAME, trained()).state_dict())
-    first, resumed = (trained(checkpoint=tmp_path / "run") for _ in range(2))
+    first, resumed = (trained(checkpoint=tmp_path / "run", resume=True) for _ in range(2))
     assert_equal(mg.predict(resumed, FRAME[list("bca")]), mg.predict(first, FRAME))
 
 
@@ -84,9 +85,10 @@ def test_bad_data_and_outputs_are_named():
         mg.predict(nn.Sequential(nn.GRU(3, 2), nn.Linear(2, 1)), FRAME)
 
 
-def test_memory_stays_bounded(tmp_path):
+@pytest.mark.parametrize("activation", [nn.Tanh(), lambda x: np.tanh(x)])
+def test_memory_stays_bounded(tmp_path, activation):
     x = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", "f", (40_000, 200))
-    model = nn.Sequential(nn.Linear(200, 200), nn.Tanh(), nn.Linear(200, 1))
+    model = nn.Sequential(nn.Linear(200, 200), activation, nn.Linear(200, 1))
     tracemalloc.start()
     assert mg.predict(model, x).shape == (40_000, 1)
     peak = tracemalloc.get_traced_memory()[1]
@@ -101,3 +103,83 @@ def test_a_model_that_takes_gradients_itself():
             return mg.autograd.grad((x**2).sum(), x)[0]
 
     assert mg.predict(Slope(), [1.0, 2.0]).tolist() == [2, 4]
+
+
+class Own(nn.Module):
+    def __init__(self):
+        self.layer = nn.Linear(3, 1)
+
+    def forward(self, x):
+        return self.layer(x)
+
+
+BUILDS = pytest.mark.parametrize("build", [Own, lambda: nn.Linear(3, 1), lambda: nn.Sequential(nn.Tanh(), Own())])
+MOVED = FRAME[list("cab")]
+
+
+@BUILDS
+def test_names_travel_with_the_weights(build, tmp_path):
+    first = trained(FRAME, build())
+    mg.save({"best": [first.state_dict()]}, tmp_path / "state")
+    for state in (first.state_dict(), mg.load(tmp_path / "state")["best"][0], copy.deepcopy(first.state_dict())):
+        for second in (build(), trained(MOVED, build())):
+            second.load_state_dict(state)
+            assert list(state) == list(build().state_dict())
+            assert_equal(mg.predict(second, MOVED), mg.predict(first, FRAME))
+    second.load_state_dict(trained(FRAME.to_numpy(), build()).state_dict())
+    assert_equal(mg.predict(second, MOVED), mg.predict(second, MOVED.to_numpy()))
+
+
+@pytest.mark.parametrize(
+    "labels", [[2, 0, 1], pd.date_range("2020", periods=3), pd.MultiIndex.from_tuples([("a", 1), ("a", 2), ("b", 1)])]
+)
+def test_labels_need_not_be_text(labels, tmp_path):
+    frame, fresh = FRAME.set_axis(labels, axis=1), Own()
+    mg.save(trained(frame, Own()).state_dict(), tmp_path / "state")
+    fresh.load_state_dict(mg.load(tmp_path / "state"))
+    assert_equal(mg.predict(fresh, frame.iloc[:, ::-1]), mg.predict(fresh, frame.to_numpy()))
+
+
+@BUILDS
+def test_every_way_in_matches_columns_by_name(build):
+    model = trained(FRAME, build(), validation=(FRAME, Y), patience=1)
+    expected, compiled = model(FRAME.to_numpy()).numpy(), mg.compile(model, backend="numpy")
+    for call in (model, compiled, lambda x: model(x=x), lambda x: nn.functional_call(model, {}, x)):
+        for frame in (MOVED, FRAME, FRAME[list("bca")]):
+            assert_allclose(call(frame).numpy(), expected, atol=1e-6)
+            assert_allclose(call(frame.iloc[4]).numpy(), expected[4], atol=1e-6)
+        assert_allclose(call(pd.Series(FRAME.to_numpy()[4])).numpy(), expected[4], atol=1e-6)
+        for wrong in (FRAME.rename(columns={"a": "z"}), FRAME.rename(columns=str.upper).iloc[0]):
+            with pytest.raises(DataError, match="has the columns"):
+                call(wrong)
+
+
+def test_a_second_fit_matches_the_targets_by_name():
+    def twice(second):
+        mg.manual_seed(0)
+        model = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2))
+        for y in (FRAME[list("ab")], second):
+            mg.fit(model, FRAME, y, loss=nn.MSELoss(), optimizer=optim.SGD(model.parameters(), 0.1), epochs=2)
+        return mg.predict(model, FRAME)
+
+    assert_equal(twice(FRAME[list("ba")]), twice(FRAME[list("ab")]))
+
+
+@pytest.mark.parametrize(
+    "end",
+    [
+        lambda: nn.Sequential(nn.GRU(3, 2), lambda pair: pair[0]),
+        lambda: lambda x: x - x.mean(0),
+        lambda: lambda x: x + np.arange(len(x))[:, None],
+        lambda: nn.Softmax(0),
+        lambda: nn.BatchNorm1d(3, track_running_stats=False),
+    ],
+)
+def test_rows_that_depend_on_one_another_go_through_together(end):
+    model, x = nn.Sequential(end()), np.sin(np.arange(3300.0) ** 2).reshape(-1, 3)
+    assert_equal(mg.predict(model, x), model.eval()(mg.Tensor(x)).numpy())
+
+
+def test_a_batch_size_that_would_cut_a_sequence_is_refused():
+    with pytest.raises(SettingError, match="batch_first"):
+        mg.predict(nn.Sequential(nn.GRU(3, 2), lambda pair: pair[0]), FRAME, batch_size=5)

@@ -1,13 +1,16 @@
-"""The same call resumes from its file, and any other is refused."""
+"""With `resume=True` a run goes on from its file, unless its data, options or settings differ."""
 
 import contextlib
 import enum
+import logging
 import os
+import random
 import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,12 +19,15 @@ from numpy.testing import assert_allclose, assert_equal
 import minigrad as mg
 import minigrad.nn.functional as F
 from minigrad import nn, optim, randomness
-from minigrad.errors import CheckpointError
-from minigrad.ops import elementwise
+from minigrad.errors import CheckpointError, SettingError
 from minigrad.train import step as fit_step
 
 X = np.sin(np.arange(66.0) ** 2).reshape(22, 3)
 Y = X @ [1, -2, 0.5]
+
+
+def to(path):
+    return {"checkpoint": path, "resume": path is not None}
 
 
 def long_run(path, kill_at=None, epochs=60, lr=0.01, width=4, x=X, loss=None, **options):
@@ -37,7 +43,7 @@ def long_run(path, kill_at=None, epochs=60, lr=0.01, width=4, x=X, loss=None, **
             os._exit(9)  # As when it is killed, nothing is cleaned up.
 
     schedule = optim.lr_scheduler.CosineAnnealingLR(optimizer, 60)
-    options |= {"batch_size": 4, "validation": (X, Y), "patience": 100, "record_path": True, "checkpoint": path}
+    options = {"batch_size": 4, "validation": (X, Y), "patience": 100, "record_path": True} | to(path) | options
     history = mg.fit(
         model,
         x,
@@ -65,21 +71,50 @@ def test_a_killed_run_resumes_bit_identically(tmp_path, monkeypatch, steps_for_k
 
 
 @pytest.mark.parametrize(
-    "change",
-    [{"epochs": 3}, {"lr": 0.02}, {"width": 5}, {"x": X[::-1]}, {"loss": lambda p, y: abs(p[:, 0] - y).mean()}],
-    ids=lambda change: next(iter(change)),
+    ("change", "words"),
+    [
+        ({"resume": False}, "resume=True, or choose another path"),
+        ({"epochs": 1}, "different epochs"),
+        ({"patience": 99}, "different patience"),
+        ({"batch_size": 5}, "different batch_size"),
+        ({"lr": 0.02}, "different optimizer.lr"),
+        ({"width": 5}, "different model"),
+        ({"x": X[::-1]}, "different data set"),
+        ({"loss": nn.L1Loss()}, "different class of loss"),
+        ({"loss": nn.MSELoss(reduction="sum")}, "different loss.reduction"),
+    ],
 )
-def test_a_file_from_another_run_is_refused_and_left_intact(tmp_path, change):
-    options = {"epochs": 2, "loss": lambda p, y: ((p[:, 0] - y) ** 2).mean()}
-    long_run(tmp_path / "run", **options)
+def test_a_file_from_another_run_is_refused_and_left_intact(tmp_path, change, words):
+    long_run(tmp_path / "run", epochs=2)
     content = (tmp_path / "run").read_bytes()
-    with pytest.raises(CheckpointError, match="different"):
-        long_run(tmp_path / "run", **options | change)
+    with pytest.raises(CheckpointError, match=words):
+        long_run(tmp_path / "run", **{"epochs": 2} | change)
     assert (tmp_path / "run").read_bytes() == content
 
 
-def run_of_format_1(path, stop_at=None):
-    """`data/run1.npz` is what this left when it was stopped at epoch 4."""
+def test_resuming_needs_a_file_that_fit_wrote(tmp_path):
+    with pytest.raises(SettingError, match="checkpoint=path"):
+        long_run(None, resume=True)
+    mg.save({"weights": 1}, tmp_path / "run")
+    with pytest.raises(CheckpointError, match="not written by mg.fit"):
+        long_run(tmp_path / "run")
+
+
+def test_a_run_can_be_made_longer(tmp_path):
+    long_run(tmp_path / "run", epochs=11)
+    longer, epochs_run = long_run(tmp_path / "run", epochs=14)
+    assert epochs_run == [12, 13, 14]
+    assert_equal(longer, long_run(None, epochs=14)[0])
+
+
+def test_patience_can_grow(tmp_path):
+    run = lambda path, patience: long_run(path, epochs=9, patience=patience, validation=(X, -Y))
+    assert len(run(tmp_path / "run", 1)[1]) < 4 and run(tmp_path / "run", 1)[1] == []
+    assert_equal(run(tmp_path / "run", 5)[0], run(None, 5)[0])
+
+
+def run_of_0_1_0(path, stop_at=None, lr=0.01):
+    """`data/run1.npz` is what this left in 0.1.0 when it was stopped at epoch 4."""
 
     def callback(history):
         if len(history) == stop_at:
@@ -89,92 +124,111 @@ def run_of_format_1(path, stop_at=None):
     model = nn.Sequential(nn.Linear(3, 4, bias=False), nn.BatchNorm1d(4), nn.Dropout(0.2), nn.Linear(4, 1)).astype(
         float
     )
-    x, optimizer = np.arange(66).reshape(22, 3) ** 2 % 7 / 4, optim.Adam(model.parameters(), lr=0.01)
-    options = {"epochs": 8, "batch_size": 5, "checkpoint": path, "callback": callback}
+    x, optimizer = np.arange(66).reshape(22, 3) ** 2 % 7 / 4, optim.Adam(model.parameters(), lr=lr)
+    options = {"epochs": 8, "batch_size": 5, "callback": callback} | to(path)
     return mg.fit(model, x, x[:, 0], loss=nn.HuberLoss(), optimizer=optimizer, **options)
 
 
-def test_a_run_saved_in_format_1_resumes(tmp_path):
-    shutil.copy(Path(__file__).parents[1] / "data" / "run1.npz", tmp_path / "run")
-    assert_allclose(run_of_format_1(tmp_path / "run", stop_at=1).loss, run_of_format_1(None).loss, rtol=1e-9)
+def run_of_0_2_0(path, stop_at=None, p=0.2, **options):
+    """`data/run2.npz` is what this left in 0.2.0 when it was stopped at epoch 6."""
+
+    def callback(history):
+        if len(history) == 2:
+            model[2].p = 0.4
+        if len(history) == stop_at:
+            raise KeyboardInterrupt
+
+    mg.manual_seed(0)
+    model = nn.Sequential(nn.Linear(3, 4, bias=False), nn.BatchNorm1d(4), nn.Dropout(p), nn.Linear(4, 2)).astype(float)
+    x, optimizer = np.arange(66).reshape(22, 3) ** 2 % 7 / 4, optim.Adam(model.parameters(), lr=0.01)
+    labels, loss = (x[:, 0] > 0.4) * 1, nn.CrossEntropyLoss(np.array([1.0, 2.0]))
+    options = {"epochs": 8, "batch_size": 5, "validation": (x, labels), "patience": 9, "record_path": True} | options
+    options |= {"scheduler": optim.lr_scheduler.StepLR(optimizer, 2, 0.5), "callback": callback} | to(path)
+    return mg.fit(model, x, labels, loss=loss, optimizer=optimizer, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "run", "edit", "words"),
+    [("run1.npz", run_of_0_1_0, {"lr": 0.1}, "optimizer.lr"), ("run2.npz", run_of_0_2_0, {"p": 0.3}, "model.2.p")],
+)
+def test_a_run_from_an_earlier_release_resumes_and_resumes_again(tmp_path, name, run, edit, words):
+    shutil.copy(Path(__file__).parents[1] / "data" / name, tmp_path / "run")
+    with pytest.raises(CheckpointError, match=words):
+        run(tmp_path / "run", **edit)
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path / "run", stop_at=7)
+    assert_allclose(run(tmp_path / "run", stop_at=1).loss, run(None).loss, rtol=1e-9)
+
+
+class Kind(enum.IntEnum):
+    PLAIN = 1
 
 
 class Net(nn.Module):
-    def __init__(self, scale=1.0, shift=0.0, p=0.1):
-        self.inner, self.outer = nn.Linear(3, 4), nn.Linear(4, 1)
-        self._scale, self.shift, self._calls = scale, nn.Buffer(np.float32(shift)), 0
-        self.drop = lambda h, training: F.dropout(h, p, training)
+    """It has state of every kind that can be saved."""
+
+    def __init__(self, scale=1.0, shift=0.0, sizes=(1, 2)):
+        self.inner, self.outer, self.kind = nn.Linear(3, 4), nn.Linear(4, 1), Kind.PLAIN
+        self._scale, self.shift, self._calls, self.sizes = scale, nn.Buffer(np.float32(shift)), 0, list(sizes)
+        self.counts, self.log, self.mean = {"calls": 0}, [], np.zeros(4)
+        self.rngs, self.logger = [np.random.default_rng(1), random.Random(2)], logging.getLogger("net")
+        self.helper = SimpleNamespace(rng=np.random.RandomState(3), names={"a", "b", "c"}, f=lambda x: x)
 
     def forward(self, x):
-        self._calls += self.training
-        return self.outer(self.drop(np.tanh(self.inner(x) * self._scale + self.shift), self.training))
+        self._calls += 1
+        self.counts["calls"] += 1
+        self.log.append(self.kind.name)
+        h = np.tanh(self.inner(x) * self._scale + self.shift)
+        self.mean += h.numpy().mean(0) / 100
+        noise = sum(each.random() for each in (*self.rngs, self.helper.rng, np.random, random))
+        return self.outer(F.dropout(h, 0.1) + self.mean) + (noise + self.counts["calls"] + len(self.log)) / 1000
 
 
-class Decay(optim.lr_scheduler.LRScheduler):
-    def __init__(self, optimizer, factors):
-        super().__init__(optimizer)
-        self.factor = lambda epoch: factors.get(epoch, 1.0)
-
-    def get_lr(self):
-        return self.base_lr * self.factor(self.last_epoch)
-
-
-def notebook_cell(seed=0, net=None, beta=0.9, factors=None, metric=np.mean, late_weight=1.0):
+def notebook_cell(seed=0, **net):
     """The objects of one call of `fit`, and a function that makes the call."""
-
-    def momentum(param, grad, state, *, lr):
-        mean = beta * state.get("mean", 0.0) + grad
-        return param - lr * mean, {"mean": mean}
-
     if seed is not None:
         mg.manual_seed(seed)
-    model, x = Net(**net or {}), np.sin(np.arange(150.0) ** 2).reshape(50, 3)
-    optimizer = optim.Optimizer(model.parameters(), momentum, lr=0.02)
-    options = {"optimizer": optimizer, "scheduler": Decay(optimizer, factors or {}), "epochs": 8, "batch_size": 10}
-    options["metrics"] = {"error": lambda p, y: metric(abs(p - y))}
-    options["loss"] = lambda p, y: F.mse_loss(p, y, weight=np.where(y > 0.9, late_weight, 1))
+    np.random.seed(0), random.seed(0)
+    model = Net(**net)
+    optimizer = optim.SGD(model.parameters(), 0.02, momentum=0.9)
+    options = {"optimizer": optimizer, "scheduler": optim.lr_scheduler.StepLR(optimizer, 1, 0.9), "batch_size": 10}
 
-    def call(path, stop_at=None):
+    def call(path, stop_at=None, meddle=lambda model: None):
         def callback(history):
+            meddle(model)
             if len(history) == stop_at:
                 raise KeyboardInterrupt
 
         with contextlib.suppress(KeyboardInterrupt):
-            return mg.fit(model, x, np.linspace(0, 1, 50), checkpoint=path, callback=callback, **options).loss
+            return mg.fit(model, X, Y, loss=nn.MSELoss(), epochs=8, callback=callback, **to(path), **options).loss
 
     return model, call
 
 
-EDITS = {
-    "seed": ({"seed": 1}, "seed"),
-    "private attribute": ({"net": {"scale": 2.0}}, "model._scale"),
-    "constant buffer": ({"net": {"shift": 0.5}}, "model.shift"),
-    "dropout in forward": ({"net": {"p": 0.2}}, "different loss"),
-    "update rule": ({"beta": 0.89}, "saved epoch again"),
-    "schedule, in an epoch that is not done again": ({"factors": {3: 0.5}}, "schedule"),
-    "metric": ({"metric": np.median}, "metric 'error'"),
-    "loss weight of the last rows": ({"late_weight": 2.0}, "different loss"),
-}
-
-
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        ({"seed": 1}, "seed"),
+        ({"scale": 2.0}, "model._scale"),
+        ({"shift": 0.5}, "model.shift"),
+        ({"sizes": [3]}, "sizes"),
+    ],
+)
 @pytest.mark.parametrize("stop_at", [7, None])
-@pytest.mark.parametrize("name", EDITS)
-def test_an_edited_call_is_refused_and_nothing_changes(tmp_path, name, stop_at):
+def test_an_edited_setting_is_refused_and_nothing_changes(tmp_path, edit, words, stop_at):
     notebook_cell()[1](tmp_path / "run", stop_at)
-    content, (edit, words) = (tmp_path / "run").read_bytes(), EDITS[name]
     model, call = notebook_cell(**edit)
-    everything = lambda: (model.state_dict(), model._scale, model._calls, mg.generator().bit_generator.state)
+    everything = lambda: (model.state_dict(), model._calls, model.log[:], mg.generator().bit_generator.state)
     before = everything()
     with pytest.raises(CheckpointError, match=words):
         call(tmp_path / "run")
     assert_equal(everything(), before)
-    assert (tmp_path / "run").read_bytes() == content
 
 
 @pytest.mark.parametrize("stop_at", [2, 6])
 @pytest.mark.parametrize("seed_value", [0, None])
 @pytest.mark.parametrize("has_new_objects", [False, True])
-def test_the_same_call_resumes_and_says_so(tmp_path, capsys, monkeypatch, stop_at, seed_value, has_new_objects):
+def test_the_same_call_resumes_bit_for_bit(tmp_path, capsys, monkeypatch, stop_at, seed_value, has_new_objects):
     monkeypatch.setattr(randomness, "_seed", None)
     stream = mg.generator().bit_generator.state
     unbroken = notebook_cell(seed_value)[1](None)
@@ -182,9 +236,10 @@ def test_the_same_call_resumes_and_says_so(tmp_path, capsys, monkeypatch, stop_a
     model, call = notebook_cell(seed_value)
     call(tmp_path / "run", stop_at)
     model, call = notebook_cell(seed_value) if has_new_objects else (model, call)
-    assert call(tmp_path / "run") == unbroken and model._calls == 40
-    assert call(tmp_path / "run") == unbroken
-    assert re.search(f"stopped after epoch {stop_at - 1}.*\n.*had finished after epoch 8", capsys.readouterr().err)
+    log = model.log
+    assert call(tmp_path / "run") == unbroken and model._calls == len(log) == 24 and model.kind is Kind.PLAIN
+    assert call(tmp_path / "run") == unbroken and model._calls == 24
+    assert re.search(f"after epoch {stop_at - 1}.*\n.*after epoch 8", capsys.readouterr().err)
 
 
 def test_an_edit_to_the_interrupted_objects_is_refused_too(tmp_path):
@@ -195,34 +250,34 @@ def test_an_edit_to_the_interrupted_objects_is_refused_too(tmp_path):
         call(tmp_path / "run")
 
 
-def test_other_starting_weights_from_the_same_seed_are_refused(tmp_path):
-    notebook_cell()[1](tmp_path / "run", stop_at=4)
-    model, call = notebook_cell()
-    nn.init.zeros_(model.outer.weight)
-    with pytest.raises(CheckpointError, match="starting value of model.outer.weight"):
-        call(tmp_path / "run")
+@pytest.mark.parametrize(
+    ("meddle", "words"),
+    [
+        (lambda model: model.helper.names.add("d"), "model.helper"),
+        (lambda model: setattr(model, "last", mg.Tensor([1.0])), "model.last"),
+        (lambda model: setattr(model, "sizes", iter([1])), "model.sizes"),
+    ],
+)
+def test_state_that_the_file_cannot_hold_is_never_lost(tmp_path, meddle, words):
+    notebook_cell()[1](tmp_path / "run", 4, meddle)
+    with pytest.raises(CheckpointError, match=f"{words} is not as the run left it"):
+        notebook_cell()[1](tmp_path / "run")
 
 
-def test_a_run_resumes_where_the_arithmetic_rounds_differently(tmp_path, monkeypatch):
-    unbroken = notebook_cell()[1](None)
-    notebook_cell()[1](tmp_path / "run", stop_at=6)
-    monkeypatch.setattr(elementwise.tanh, "forward", lambda x: np.nextafter(np.tanh(x), 2))
-    resumed = notebook_cell()[1](tmp_path / "run")
-    assert resumed == pytest.approx(unbroken, rel=1e-4) and resumed != unbroken
+def test_with_no_seed_a_random_buffer_is_taken_from_the_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(randomness, "_seed", None)
+    notebook_cell(None, shift=0.25)[1](tmp_path / "run", 4)
+    model, call = notebook_cell(None, shift=0.5)
+    assert len(call(tmp_path / "run")) == 8 and model.shift.item() == 0.25
 
 
-def test_a_run_that_its_callback_ended_is_not_returned_for_another_callback(tmp_path):
+def test_a_run_that_its_callback_ended_stays_ended(tmp_path):
     def run(callback):
-        mg.manual_seed(0)
         model = nn.Linear(3, 1)
-        options = {"optimizer": optim.SGD(model.parameters()), "epochs": 9, "checkpoint": tmp_path / "run"}
+        options = {"optimizer": optim.SGD(model.parameters()), "epochs": 9} | to(tmp_path / "run")
         return len(mg.fit(model, X, Y, loss=nn.MSELoss(), callback=callback, **options))
 
-    stop_at = lambda epoch: lambda history: len(history) == epoch
-    assert run(stop_at(3)) == run(stop_at(3)) == 3
-    for edited in (stop_at(6), None):
-        with pytest.raises(CheckpointError, match="callback"):
-            run(edited)
+    assert run(lambda history: len(history) == 3) == run(lambda history: len(history) == 3) == 3
 
 
 def test_two_runs_on_one_path_do_not_overwrite_each_other(tmp_path):
@@ -231,66 +286,3 @@ def test_two_runs_on_one_path_do_not_overwrite_each_other(tmp_path):
         options = {"loss": nn.MSELoss(), "optimizer": optim.SGD(model.parameters()), "checkpoint": tmp_path / "run"}
         mg.fit(model, X, Y, epochs=3, callback=lambda history: other(tmp_path / "run"), **options)
     assert len(mg.load(tmp_path / "run")["history"]["loss"]) == 8
-
-
-def test_a_run_in_format_1_that_is_stopped_again_resumes_again(tmp_path):
-    shutil.copy(Path(__file__).parents[1] / "data" / "run1.npz", tmp_path / "run")
-    with pytest.raises(KeyboardInterrupt):
-        run_of_format_1(tmp_path / "run", stop_at=7)
-    assert_allclose(run_of_format_1(tmp_path / "run", stop_at=1).loss, run_of_format_1(None).loss, rtol=1e-9)
-
-
-class Kind(enum.IntEnum):
-    PLAIN = 1
-
-
-class Optional(nn.Linear):
-    def __init__(self, mask=None):
-        super().__init__(3, 1)
-        self.mask, self.kind, self.rng, self.log = mask, Kind.PLAIN, np.random.default_rng(1), []
-
-    def forward(self, x):
-        self.log.append(self.kind.name)
-        noise = 1e-3 * float(self.rng.random() + np.random.rand()) * self.training
-        return super().forward(x if self.mask is None else x * self.mask) + noise
-
-
-def fit_optional(model, path, callback=None):
-    mg.manual_seed(0)
-    options = {"optimizer": optim.SGD(model.parameters(), 0.1), "epochs": 6, "checkpoint": path, "callback": callback}
-    with contextlib.suppress(KeyboardInterrupt):
-        return mg.fit(model, X, Y, loss=nn.MSELoss(), **options).loss
-
-
-def test_an_attribute_that_the_file_cannot_hold_is_never_overwritten_or_lost(tmp_path):
-    fit_optional(Optional(), tmp_path / "edited")
-    edited = Optional(np.ones(3))
-    with pytest.raises(CheckpointError, match="model.mask"):
-        fit_optional(edited, tmp_path / "edited")
-    assert edited.mask is not None and edited.log == []
-
-    def masked_at_the_end(model):
-        return fit_optional(model, tmp_path / "set", lambda history: len(history) == 6 and setattr(model, "mask", X[0]))
-
-    masked_at_the_end(Optional())
-    with pytest.raises(CheckpointError, match="model.mask.*nn.Buffer"):
-        masked_at_the_end(Optional())
-
-
-def test_doing_epochs_again_draws_nothing_from_a_models_own_generators(tmp_path):
-    def start():
-        mg.manual_seed(0), np.random.seed(0)
-        return Optional()
-
-    def stop(history):
-        if len(history) == 3:
-            model.log = Interrupting(model.log)
-
-    class Interrupting(list):
-        def append(self, item):
-            raise KeyboardInterrupt
-
-    unbroken, model = fit_optional(start(), None), start()
-    fit_optional(model, tmp_path / "run", stop)
-    model.log = []
-    assert fit_optional(model, tmp_path / "run", stop) == unbroken and len(model.log) == 3

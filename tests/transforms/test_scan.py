@@ -209,3 +209,68 @@ def test_a_step_may_write_to_its_own_tensor_and_stay_a_loop(part):
     compiled, u = mg.compile(slope), np.arange(6.0) / 9
     assert_allclose(compiled(u), slope(u))
     assert "run_loop" in str(compiled)
+
+
+def counting_in_a_class(x):
+    class State:
+        n = 0
+
+    def step(c, _):
+        State.n += 1
+        return c * State.n, None
+
+    return step
+
+
+def counting_in_bytes(x):
+    count = bytearray(1)
+
+    def step(c, _):
+        count[0] += 1
+        return c * count[0], None
+
+    return step
+
+
+PENDING = []
+
+
+def counting_in_a_global(x):
+    return lambda c, _: (PENDING.append(1) or c * len(PENDING), None)
+
+
+@pytest.mark.parametrize("build", [counting_in_a_class, counting_in_bytes, counting_in_a_global])
+def test_state_in_a_class_in_bytes_or_in_a_global_is_seen_too(build):
+    run = lambda x: (mg.scan(build(x), x, length=3)[0], PENDING.clear())[0]
+    assert run(np.ones(())) == 6
+    with pytest.raises(CompileError, match="Put that in the carry|changes PENDING"):
+        compiled(run)(np.ones(()))
+
+
+@EVERY_WAY
+@pytest.mark.parametrize("length", [1, 2, 3, 6])
+@pytest.mark.parametrize("taps", [2, 3])
+def test_numbers_in_a_delay_line_take_the_dtype_that_reaches_them(wrap, length, taps):
+    xs, line, expected = np.arange(1, length + 1, dtype=np.float32), [0.0] * taps, []
+    for x in xs:
+        expected.append(0.5 * line[-1] + x)
+        line = [x, *line[:-1]]
+    step = lambda c, x: ((x, *c[:-1]), 0.5 * c[-1] + x)
+    carry, ys = wrap(lambda xs: mg.scan(step, (0.0,) * taps, xs))(xs)
+    assert_array_equal(ys, np.array(expected), strict=True)
+    assert [(each, each.dtype) for each in carry] == [(each, np.asarray(each).dtype) for each in line]
+
+
+@EVERY_WAY
+def test_a_carry_may_be_reset_to_a_number(wrap):
+    ys = wrap(lambda xs: mg.scan(lambda c, x: (0.0, c + x), xs[0], xs)[1])(np.float32([1, 2, 4]))
+    assert_array_equal(ys, np.float32([2, 2, 4]), strict=True)
+
+
+@EVERY_WAY
+def test_a_step_cannot_look_a_tensor_up_in_a_dict_and_miss(wrap):
+    doses = {0: 100.0, 3: 50.0}
+    amount = lambda dose: lambda days: mg.scan(lambda c, day: (0.5 * c + dose(day), None), 0.0, days)[0]
+    with pytest.raises(MinigradError, match=r"t\.item\(\)"):
+        wrap(amount(lambda day: doses.get(day, 0.0)))(np.arange(6))
+    assert amount(lambda day: doses.get(day.item(), 0.0))(np.arange(6)) == 15.625

@@ -1,10 +1,14 @@
 """vmap against its definition: a loop, and np.stack."""
 
+import contextlib
 import itertools
+import random
+import types
 
 import numpy as np
 import pytest
 import scipy.special
+import scipy.stats
 from checking import make
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -14,7 +18,7 @@ from numpy_cases import CASES
 import minigrad as mg
 import minigrad.nn.functional as F
 from minigrad import Tensor, nn, optim
-from minigrad.errors import DataError, MinigradError, NonFiniteError, SharedWriteError
+from minigrad.errors import CompileError, DataError, MinigradError, NonFiniteError, SharedWriteError
 from minigrad.transforms import batched
 
 
@@ -304,3 +308,100 @@ def test_a_convolution_with_a_long_kernel(taps):
 def test_a_fourier_transform_keeps_its_settings(transform, no_loop):
     f = lambda x: transform(x, 5, 0, "ortho")
     assert_same(mg.vmap(f)(normal(2, 4, 3)), looped(f)(normal(2, 4, 3)))
+
+
+RNG = np.random.default_rng(0)
+SETTINGS = types.ModuleType("settings")
+SETTINGS.rng = np.random.RandomState(0)
+
+
+class Noisy(nn.Module):
+    def __init__(self, rng):
+        self.sources = {"rng": rng}
+
+    def forward(self, x):
+        return x + self.sources["rng"].random() if self.training else x
+
+
+def holding(thing, use):
+    return lambda x: x + use(thing)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: holding(mg.generator(), lambda rng: rng.normal()),
+        lambda: holding(mg.generator(), lambda rng: rng.normal() + 0 * F.dropout(1.0)),
+        lambda: holding(random.Random(0).random, lambda draw: draw()),
+        lambda: holding(random.SystemRandom(), lambda rng: rng.random()),
+        lambda: holding(itertools.count(), next),
+        lambda: lambda x: x + np.random.rand(),
+        lambda: lambda x: x + random.random(),
+        lambda: lambda x: x + scipy.stats.norm.rvs(),
+        lambda: lambda x: x + RNG.normal(),
+        lambda: lambda x: x + SETTINGS.rng.rand(),
+        lambda: lambda x: x + np.random.default_rng().normal(),
+        lambda: nn.Sequential(Noisy(np.random.default_rng(0))),
+        lambda: make(lambda x: x + RNG.normal(), lambda g, out, x: g),
+    ],
+)
+def test_any_generator_gives_each_example_its_own_number(build):
+    assert len(set(mg.vmap(build())(np.zeros(3)).tolist())) == 3
+    assert len(set(mg.vmap(mg.vmap(build()))(np.zeros((2, 3))).ravel().tolist())) == 6
+
+
+def test_the_loop_that_a_generator_needs_takes_trees_axes_and_gradients():
+    def f(d, rng):
+        return {"noisy": d["x"] ** 2 + rng.random(), "shared": d["w"] * 2}
+
+    mapped = mg.vmap(f, ({"x": 1, "w": None}, None), {"noisy": 1, "shared": None})
+    x = normal(2, 3)
+    out = mapped({"x": x, "w": np.ones(2)}, RNG)
+    assert len(set(np.round(out["noisy"] - x**2, 9).ravel())) == 3 and out["shared"].tolist() == [2, 2]
+    assert_same(mg.grad(lambda x: mapped({"x": x, "w": np.ones(2)}, RNG)["noisy"].sum())(x), 2 * x)
+
+
+@pytest.mark.parametrize("source", [mg.generator, np.random.default_rng, random.Random])
+def test_a_generator_that_is_held_but_not_used_does_no_harm(source):
+    layer, calls = Noisy(source()).eval(), []
+    rows = mg.vmap(mg.vmap(lambda x: calls.append(1) or F.dropout(layer(x))))(np.ones((2, 3, 40)))
+    assert len(calls) == 1 and len(set(map(tuple, rows.reshape(6, 40)))) == 6
+
+
+def with_jitter(k):
+    try:
+        return np.linalg.cholesky(k)
+    except np.linalg.LinAlgError:
+        return np.linalg.cholesky(k + 0.1 * np.eye(2))
+
+
+def with_a_default(k):
+    try:
+        return k * float(k[0, 1])
+    except Exception:
+        return k
+
+
+def with_a_valid_label(k):
+    try:
+        return F.cross_entropy(k[0], 2 * k[0, 1])
+    except DataError:
+        return k.sum()
+
+
+@pytest.mark.parametrize("f", [with_jitter, with_a_default, with_a_valid_label])
+def test_an_error_that_the_function_catches_affects_only_its_own_example(f):
+    ks, by_hand = np.stack([np.eye(2), np.ones((2, 2))]), looped(lambda k: f(Tensor(k)))
+    assert_same(mg.vmap(f)(ks), by_hand(ks))
+    assert_same(mg.vmap(mg.vmap(f))(np.stack([ks, ks[::-1]]))[1], by_hand(ks[::-1]))
+    with pytest.raises(CompileError) if f is with_a_default else contextlib.nullcontext():
+        assert_same(mg.compile(mg.vmap(f), backend="numpy")(ks), by_hand(ks))
+
+
+def test_a_number_in_a_tensor_is_no_key_but_a_weight_is():
+    with pytest.raises(MinigradError, match="np.where"):
+        mg.vmap(lambda day: day in {0, 3})(np.arange(6))
+    keys = [nn.Parameter(1.0, requires_grad=False), nn.Buffer(1.0), leaf := Tensor(1.0, True), leaf * 1, Tensor([1, 2])]
+    names = {key: position for position, key in enumerate(keys)}
+    leaf.requires_grad = False
+    assert [names[key] for key in keys] == list(range(5))

@@ -2,7 +2,6 @@
 
 import collections
 import re
-import sys
 import types
 from typing import Any
 
@@ -23,7 +22,7 @@ WATCHABLE_BASES = (object, int, float, complex, str, bytes, tuple)
 _PURE_MODULES = (
     *("builtins", "math", "cmath", "operator", "_operator", "functools", "_functools", "itertools", "collections"),
     *("typing", "abc", "copy", "contextlib", "types", "argparse", "dataclasses", "reprlib", "enum", "numbers"),
-    *("fractions", "numpy", "scipy.special", "scipy.linalg", "minigrad"),
+    *("fractions", "numpy", "scipy.special", "scipy.linalg", "scipy._lib", "minigrad"),
 )
 _IMPURE_MODULES = (
     "numpy.random",
@@ -52,11 +51,6 @@ def _is_within(module: str | None, packages: tuple[str, ...]) -> bool:
 
 def is_pure(module: str | None) -> bool:
     return _is_within(module, _PURE_MODULES) and not _is_within(module, _IMPURE_MODULES)
-
-
-def is_readable(module: str | None) -> bool:
-    """Whether to read a module's code to see what it uses. The rest of the standard library has effects."""
-    return str(module).partition(".")[0] not in sys.stdlib_module_names and not _is_within(module, _IMPURE_MODULES)
 
 
 def impure(path: str, module: str | None) -> CompileError:

@@ -6,6 +6,7 @@ them up. Anything else that it can reach, such as a list, is guarded whole, or r
 
 from __future__ import annotations
 
+import builtins
 import functools
 import inspect
 import types
@@ -23,6 +24,7 @@ from minigrad.compiler.capture.hooks import ABSENT
 from minigrad.compiler.namespace import Namespace, is_true
 from minigrad.ops.op import Op
 from minigrad.state import Stateful
+from minigrad.transforms.reachable import is_the_users
 
 MAX_ARRAY_BYTES = 16 << 20
 MAX_GUARDS = 20_000
@@ -180,7 +182,7 @@ class Guards:
     def _function(self, function: types.FunctionType, path: str) -> None:
         name, scope, cells = self.names.name(function), function.__globals__, _cells(function)
         module = scope.get("__name__")
-        if is_pure(module) or not allowed.is_readable(module):
+        if not is_the_users(module):  # A library's code is not read. It is known to be pure, or else refused.
             self._opaque_function(function, path, module)
             for key, cell in cells.items():  # A library's decorator keeps the user's function here.
                 self.visit(None if cell == _EMPTY_CELL else cell.cell_contents, key)
@@ -193,7 +195,7 @@ class Guards:
         for kind, key, attributes in references(function.__code__):
             if kind == "global":
                 self.entry(scope, key, scope.get(key, ABSENT), key, attributes)
-                self.follow(None if key in scope else function.__builtins__.get(key), attributes, key)
+                self.follow(None if key in scope else getattr(builtins, key, None), attributes, key)
             elif kind == "closure" and key in cells:
                 self._cell(cells[key], key, attributes)
             elif kind == "hidden":

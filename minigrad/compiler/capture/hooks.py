@@ -6,11 +6,11 @@ does just what the class would have done, so no real object ever holds a tracer.
 
 from __future__ import annotations
 
-import sys
 import time
 import types
 from collections.abc import Callable
 from contextvars import copy_context
+from sys import _getframe
 from typing import Any, Protocol
 
 from minigrad.threads import ThreadVar
@@ -85,7 +85,8 @@ def _install(kind: type, name: str, hook: Any) -> None:
 def _lookup_hook(kind: Any, own: Any) -> Callable[[Any, str], Any]:
     def __getattribute__(instance: Any, name: str) -> Any:
         if (listening := listener.get()) is not None:
-            listening.on_lookup(instance, name, sys._getframe(1))
+            # Any module may be watched, even `sys`. So look nothing up in one until the listener is off.
+            unheard(listening.on_lookup, instance, name, _getframe(1))
         return super(kind, instance).__getattribute__(name) if own is ABSENT else own(instance, name)
 
     return __getattribute__
@@ -105,7 +106,7 @@ class _AttributeHook:
 
     def _reported(self) -> Any:
         if (listening := listener.get()) is not None:
-            listening.on_class_lookup(self.kind, self.name, self.value)
+            unheard(listening.on_class_lookup, self.kind, self.name, self.value)
         return self.value
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:

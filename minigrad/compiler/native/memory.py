@@ -7,6 +7,7 @@ reads the last one and writes another. Any other array that outlives the call is
 from __future__ import annotations
 
 import sys
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -40,7 +41,9 @@ class Banks:
 
     def take(self) -> tuple[Array, ...]:
         for arrays, idle in self.banks:
-            if arrays is not self.latest and sum(map(sys.getrefcount, arrays)) == idle:
+            is_idle = arrays is not self.latest and sum(map(sys.getrefcount, arrays)) == idle
+            # A view knows by a weak reference whether its base still has the same array.
+            if is_idle and not any(map(weakref.getweakrefcount, arrays)):
                 break
         else:
             arrays = tuple([allocate(variable.shape, variable.dtype) for variable in self.variables])

@@ -17,7 +17,7 @@ from minigrad.compiler.program import Variable, draw
 from minigrad.compiler.replay.loop import step_listings, with_bodies
 from minigrad.compiler.replay.source import Body, NumPySource
 from minigrad.compiler.trace.recording import Recording, ReturnedTensor
-from minigrad.errors import CompileError
+from minigrad.errors import CompileError, raise_if_interruption
 from minigrad.ops.op import op
 from minigrad.state import STEPS_BETWEEN_TIDYING
 
@@ -55,13 +55,13 @@ class Replay:
             f"    if not ({' and '.join(condition for condition, _ in self.conditions)}): return MISS",
             *(f"    {variable.name} = {load.expression}" for variable, load in self.inputs.loads.items()),
             f"    if not ({' and '.join(shapes) or True}): return MISS",
-            "except Exception: return MISS",
+            "except Exception as error: return raise_if_interruption(error) or MISS",
             *["stream = generator().bit_generator.state"] * draws,
             "try:",
             *(f"    {line}" for line in body.lines or ["pass"]),
-            "except (CheckFailed, Exception):",
+            "except (CheckFailed, Exception) as error:",
             *["    generator().bit_generator.state = stream"] * draws,
-            "    return EAGER",
+            "    return raise_if_interruption(error) or EAGER",
             *self._ending(body),
         ]
         scope = {**names, "MISS": MISS, "EAGER": EAGER}  # Python looks globals up quickly only in a plain dict.
@@ -74,6 +74,7 @@ class Replay:
         try:
             return kernel_body(self.recording)
         except Exception as error:
+            raise_if_interruption(error)
             if self._needs_kernels:
                 raise CompileError(f'Cannot build machine code: {error}\nUse backend="numpy".') from error
             return self._numpy_body()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,8 @@ import numpy as np
 from minigrad import tree
 from minigrad.arrays import Array, column_names, to_array
 from minigrad.autograd import Tensor
+from minigrad.columns import labels_of
+from minigrad.compiler.capture import hooks
 from minigrad.compiler.capture.objects import Captured
 from minigrad.compiler.namespace import Namespace
 from minigrad.compiler.program import Variable
@@ -22,12 +25,15 @@ from minigrad.ops.stand_in import StandIn
 class Table(StandIn):
     """A list or a table among the arguments. It can go wherever data goes, and has no methods of its own."""
 
-    __slots__ = ("kind", "tracer")
+    __slots__ = ("kind", "labels", "tracer")
     __hash__ = None  # type: ignore[assignment]
     __array_ufunc__ = None
 
-    def __init__(self, tracer: Tracer, kind: type) -> None:
-        self.tracer, self.kind = tracer, kind
+    def __init__(self, tracer: Tracer, kind: type, labels: Callable[[], Any]) -> None:
+        self.tracer, self.kind, self.labels = tracer, kind, labels  # type: ignore[method-assign]
+
+    def with_columns(self, positions: list[int]) -> Table:
+        return Table(self.tracer[..., np.array(positions)], self.kind, lambda: [self.labels()[i] for i in positions])  # type: ignore[index]
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -121,9 +127,18 @@ class Inputs:
             return self._tracer(value, expression, path, is_argument=True)
         is_a_column = hasattr(kind, "iloc") or hasattr(kind, "null_count")
         if kind is list or is_a_column or (hasattr(kind, "schema") and column_names(value)):
-            return Table(self._converted(value, expression, path), kind)
+            return self._table(value, expression, path)
         self.captured.bind(expression, value, path)
         return value
+
+    def _table(self, value: Any, expression: str, path: str) -> Table:
+        def labels() -> Any:
+            """They are guarded only once a model has asked for them."""
+            found = hooks.unheard(labels_of, value)
+            self.require(f"{self.names.name(labels_of)}({expression}) == {self.names.name(found)}", f"{path}'s columns")
+            return found
+
+        return Table(self._converted(value, expression, path), type(value), labels)
 
     def _state(self, value: Any, expression: str, path: str) -> Any:
         if isinstance(value, np.ndarray | np.generic) or type(value) in (int, float):

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import functools
-import gc
+import array
 import operator
-import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,12 +22,13 @@ from minigrad.compiler.capture import hooks
 from minigrad.compiler.program import Variable, draw, without_dead_work
 from minigrad.compiler.replay.loop import Step, run_loop
 from minigrad.compiler.trace.tracer import Trace, Tracer, symbolic
-from minigrad.errors import CompileError
+from minigrad.errors import CompileError, raise_if_interruption
 from minigrad.ops.op import op
 from minigrad.ops.operand import Unsaved, plain
 from minigrad.ops.outputs import Outputs, output, parts_of
-from minigrad.ops.stand_in import StandIn, every_value
+from minigrad.ops.stand_in import every_value
 from minigrad.transforms.batched import levels_of, moved, open_levels, spread, with_levels
+from minigrad.transforms.reachable import is_an_iterator, reachable
 from minigrad.transforms.scan import unrolled
 
 
@@ -55,7 +54,8 @@ def scan(outer: Trace, step: Any, carry: list[Any], xs: list[Tensor], length: in
     carry = [spread(leaf, levels=open_levels.get()) for leaf in carry]
     try:
         body, captured = _traced(Trace(outer), step, carry, xs)
-    except Exception:
+    except Exception as error:
+        raise_if_interruption(error)
         body = None
     if hooks.unheard(_reachable_state, step.step) != before:
         outer.fail(CompileError("scan's step changes a variable outside itself. Put that in the carry, or return it."))
@@ -69,30 +69,16 @@ def scan(outer: Trace, step: Any, carry: list[Any], xs: list[Tensor], length: in
 
 def _reachable_state(step: Function) -> list[_Identity] | None:
     """Enough to tell whether Python's own state has changed. None if there is an iterator, which hides that."""
-    unvisited: list[Any] = [step]
-    found, seen = [], set()
-    while unvisited:
-        found.append(_Identity(value := unvisited.pop()))
-        if id(value) in seen or isinstance(value, _OPAQUE):
-            continue
-        if isinstance(value, Iterator):
-            return None
-        seen.add(id(value))
-        if isinstance(value, types.FunctionType):  # Its globals are guarded with those of the whole function.
-            unvisited += [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
-        else:
-            unvisited += [getattr(value, "__dict__", None), *gc.get_referents(value)]
-    return found
-
-
-_OPAQUE = (type, types.ModuleType, type(functools.cache(abs)), Tensor, StandIn)
+    found = list(reachable(step, hooks.attributes_of))
+    return None if any(map(is_an_iterator, found)) else list(map(_Identity, found))
 
 
 class _Identity:
     def __init__(self, value: Any) -> None:
         # `+=` changes an array's bytes, or a Tracer's variable.
         self.value = value
-        self.contents = value.tobytes() if type(value) is np.ndarray else id(symbolic(every_value(value)))
+        has_bytes = issubclass(type(value), np.ndarray | bytearray | array.array | memoryview)
+        self.contents = np.asarray(value).tobytes() if has_bytes else id(symbolic(every_value(value)))
 
     def __eq__(self, other: Any) -> bool:
         return self.value is other.value and self.contents == other.contents

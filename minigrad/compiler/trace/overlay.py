@@ -76,6 +76,15 @@ class Overlay:
             owner.values[name], owner.as_read[name] = value, tree.mapped(symbolic, value)
         return owner.values[name]
 
+    def get_real(self, instance: Any, name: str, real: Callable[[Any], Any]) -> Any:
+        """For an op that runs as one call. A program writes state only at its end, so that op sees the old values."""
+        owner = self.owners.get(id(instance))
+        if owner is not None and name in owner.values:
+            now, before = tree.mapped(symbolic, owner.values[name]), owner.as_read.get(name, hooks.ABSENT)
+            if tree.mapped(id, now) != tree.mapped(id, before):
+                raise CompileError(f"An op reads {owner.path} after the function has changed it. Pass it as an input.")
+        return real(instance)
+
     def _first_read(self, owner: Owner, name: str, value: Any) -> Any:
         expression = f"{owner.expression}.{name}"
         if name != "_node":

@@ -6,14 +6,14 @@ import contextvars
 import os
 import traceback
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from minigrad import tree
-from minigrad.arrays import Function
+from minigrad.arrays import Function, Settings
 from minigrad.autograd import Tensor
 from minigrad.autograd.leaves import Leaf
 from minigrad.autograd.mode import recording
@@ -25,13 +25,15 @@ from minigrad.compiler.trace import loops
 from minigrad.compiler.trace.inputs import Inputs
 from minigrad.compiler.trace.overlay import Write
 from minigrad.compiler.trace.tracer import RecordingGenerator, Trace, Tracer, innermost, symbolic
-from minigrad.errors import CompileError
+from minigrad.errors import CompileError, raise_if_interruption
 from minigrad.ops import plain, registry
+from minigrad.ops.guard import Guarded
 from minigrad.ops.op import Op
-from minigrad.ops.stand_in import uses_stand_ins
+from minigrad.ops.operand import Operand
+from minigrad.ops.stand_in import tracing, uses_stand_ins
 from minigrad.randomness import drawing_from
 from minigrad.state import Snapshot, postponed, uninterrupted, with_parts
-from minigrad.transforms.calls import tracing
+from minigrad.transforms.batched import Batched
 
 
 @dataclass
@@ -89,14 +91,31 @@ class Recording:
         return CompileError(f"Cannot compile {where}\n{error}{advice}")
 
 
+# An op that is made anew in each call is never the one that failed before, so the attempts need an end.
+_MOST_UNTRACEABLE = 64
+
+
 def record(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recording:
-    session = _attempt(function, _Session(True, set(), args, kwargs))
+    untraceable: list[Function] = []
+
+    def attempt(lists_are_data: bool, data_floats: set[int]) -> _Session:
+        """If a user's op stands in the way, try again with that op as one call."""
+        attempts = [_attempt(function, _Session(lists_are_data, data_floats, untraceable, args, kwargs))]
+        while culprits := attempts[-1].culprits():
+            untraceable.extend(culprits)
+            attempts.append(_attempt(function, _Session(lists_are_data, data_floats, untraceable, args, kwargs)))
+            for earlier in attempts[:-1]:  # Only these saw what the op changes, so only they can undo it.
+                earlier.close()
+        attempts[-1].finish()
+        return attempts[-1]
+
+    session = attempt(True, set())
     failure = session.outcome.failure
     if failure is not None and not isinstance(failure, CheckFailed) and session.has_lists:
-        session = _attempt(function, _Session(False, set(), args, kwargs))  # A list of numbers may be meant as a shape.
+        session = attempt(False, set())  # A list of numbers may be meant as a shape.
     # A float is a constant, unless it turns out to be differentiated.
     if floats := session.differentiated & set(map(id, tree.leaves((args, kwargs), float))):
-        again = _attempt(function, _Session(session.inputs.lists_are_data, floats, args, kwargs))
+        again = attempt(session.inputs.lists_are_data, floats)
         session = again if again.outcome.failure is None else session
     return session.outcome
 
@@ -109,7 +128,6 @@ def _attempt(function: Function, session: _Session) -> _Session:
     except BaseException:
         uninterrupted(session.close)
         raise
-    session.finish()
     return session
 
 
@@ -117,7 +135,12 @@ class _Session:
     """One attempt at tracing. It listens to the hooks, and passes on what they report."""
 
     def __init__(
-        self, lists_are_data: bool, data_floats: set[int], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        lists_are_data: bool,
+        data_floats: set[int],
+        untraceable: list[Function],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
     ) -> None:
         self.trace, self.args, self.kwargs = Trace(), args, kwargs
         self.inputs = Inputs(self.trace, lists_are_data, data_floats)
@@ -125,6 +148,36 @@ class _Session:
         self.has_lists = any(type(value) is list for _, value in tree.walk((args, kwargs), tree.branches))
         self.changed: list[str] = []
         self.differentiated: set[int] = set()
+        self._untraceable = untraceable
+        self._entered: list[Function] = []  # The functions of users' ops that it has traced into.
+        self._failed: list[Function] = []
+
+    def call_users_code(self, guarded: Guarded, args: Sequence[Any], settings: Settings) -> Any:
+        """One that cannot be traced is called afresh on each replay, so nothing inside it needs a guard."""
+        function = hooks.unheard(getattr, guarded, "function")
+        if tree.leaves(args, Operand):  # A rule that is differentiated again must be traced.
+            return guarded.run(args, settings)
+        if function in self._untraceable:
+            for batch in tree.leaves((args, settings), Batched):
+                return batch.handle(guarded, args, settings)
+            return innermost.get().record(guarded, args, settings)
+        self._entered.append(function)
+        errors = len(self.trace.errors)
+        try:
+            result = guarded.run(args, settings)
+        except Exception:
+            self._failed.append(function)
+            raise
+        self._failed += [function] * (len(self.trace.errors) > errors)  # It caught a refusal, and went on.
+        return result
+
+    def culprits(self) -> list[Function]:
+        """The users' ops that may be why this attempt came to nothing."""
+        if len(self._untraceable) > _MOST_UNTRACEABLE:
+            return []
+        if self.outcome.failure and self._failed:
+            return self._failed[:1]
+        return self._entered if self.changed or isinstance(self.outcome.failure, CompileError) else []
 
     def note_differentiated(self, numbers: list[float]) -> None:
         self.differentiated.update(map(id, numbers))
@@ -132,17 +185,23 @@ class _Session:
     def scan(self, step: Any, carry: list[Any], xs: list[Tensor], length: int) -> tuple[list[Any], list[Any]]:
         return loops.scan(innermost.get(), step, carry, xs, length)
 
+    # `tracing` is off while an instruction runs on real arrays, as it will in the program.
+
     def on_lookup(self, instance: Any, name: str, caller: types.FrameType) -> None:
-        # The guards' own lookups are not the function's, so they go unheard.
-        self._noting_refusals(hooks.unheard, self.inputs.captured.on_lookup, instance, name, caller)
+        if tracing.get() is self:
+            self._noting_refusals(self.inputs.captured.on_lookup, instance, name, caller)
 
     def on_class_lookup(self, kind: type, name: str, value: Any) -> None:
-        self._noting_refusals(hooks.unheard, self.inputs.captured.on_class_lookup, kind, name, value)
+        if tracing.get() is self:
+            self._noting_refusals(self.inputs.captured.on_class_lookup, kind, name, value)
 
     def on_get(self, instance: Any, name: str, real: Callable[[Any], Any]) -> Any:
-        return self._noting_refusals(self.inputs.overlay.get, instance, name, real)
+        overlay = self.inputs.overlay
+        return self._noting_refusals(overlay.get if tracing.get() is self else overlay.get_real, instance, name, real)
 
     def on_set(self, instance: Any, name: str, value: Any, hook: hooks.StateHook) -> None:
+        if id(instance) in self.inputs.overlay.owners and tracing.get() is not self:
+            self.trace.fail(CompileError("An op writes to a Tensor that is not its own. Return the new value."))
         if type(value) is np.ndarray and id(instance) in self.inputs.overlay.owners:
             value = self.trace.record(np.asarray, (value,), {})  # An optimizer could not add a Tracer into a constant.
         self._noting_refusals(self.inputs.overlay.set, instance, name, value, hook)
@@ -178,6 +237,7 @@ class _Session:
             self.outcome.writes = list(self.inputs.overlay.writes())
             self.inputs.overlay.guard_aliasing(self.outcome.writes)
         except (Exception, CheckFailed) as error:
+            raise_if_interruption(error)
             refusals = [each for _, each in self.trace.errors if isinstance(each, CompileError)]
             self.outcome.failure = refusals[0] if refusals and not isinstance(error, CompileError) else error
 

@@ -27,10 +27,10 @@ from minigrad.ops.facade import OPERATORS, WRITE_ADVICE, ArrayFacade
 from minigrad.ops.guard import Guarded
 from minigrad.ops.index import masked
 from minigrad.ops.operand import Operand, plain
+from minigrad.ops.stand_in import tracing
 from minigrad.randomness import NOT_DRAWS, drawing_from, generator
 from minigrad.threads import ThreadVar
 from minigrad.transforms.batched import Batched, open_levels
-from minigrad.transforms.calls import tracing
 
 _REWRITES = {
     "Conversion to an ndarray": "Leave out np.asarray and .numpy(). To index an array with it, make that a Tensor.",
@@ -95,7 +95,8 @@ class Trace:
         written = tree.mapped(self.written, given)
         fixed_shape |= function in _FIXED_SHAPE or isinstance(getattr(function, "__self__", function), np.ufunc)
         fixed_shape &= all(tracer.variable.is_array or tracer.variable.weak for tracer in tracers)
-        is_pure = function is not draw and (fixed_shape or getattr(function, "__module__", "").startswith("numpy"))
+        is_numpys = str(getattr(function, "__module__", "")).startswith("numpy") and not isinstance(function, Guarded)
+        is_pure = function is not draw and (fixed_shape or is_numpys)
         key = (function, repr(tree.mapped(_identity, written))) if is_pure else object()
         if key not in self._seen:
             value = self._really_call(function, *given)

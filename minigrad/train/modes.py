@@ -1,0 +1,50 @@
+"""Putting a model in training or evaluation mode for a while."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from minigrad import loans
+from minigrad.nn import Module, activations
+from minigrad.nn.module import members, set_mode
+
+
+def parts_to_borrow(model: Module) -> list[object]:
+    """Its modules and Tensors. Our activations are the same in any mode, so threads may share those."""
+    return [part for _, part in members(model) if type(part).__module__ != activations.__name__]
+
+
+@contextmanager
+def borrowed_in_mode(model: Module, training: bool, is_long: bool = False) -> Iterator[None]:
+    modules = list(model.modules())
+    with loans.borrowed(parts_to_borrow(model), is_long=is_long) as loan:
+        before = [module.training for module in modules]
+        loan.undo.append(lambda: set_modes(modules, before))
+        _switch(modules, before, training)
+        yield
+
+
+@contextmanager
+def in_mode(modules: Sequence[Module], training: bool) -> Iterator[None]:
+    """The same for a model that is borrowed already, given as `model.modules()`."""
+    before = [module.training for module in modules]
+    try:
+        _switch(modules, before, training)
+        yield
+    finally:
+        set_modes(modules, before)
+
+
+def _switch(modules: Sequence[Module], before: Sequence[bool], training: bool) -> None:
+    """A part in evaluation mode, inside a model that is in training mode, was put there on purpose. It stays."""
+    if any(type(module).train is not Module.train for module in modules):
+        set_mode(modules[0], training)
+    else:  # The same, without walking the model on every epoch.
+        set_modes(modules, [training] * len(modules))
+    if training and before[0]:
+        set_modes(modules, [module.training and mode for module, mode in zip(modules, before)])
+
+
+def set_modes(modules: Sequence[Module], modes: Sequence[bool]) -> None:
+    for module, mode in zip(modules, modes):
+        if module.training != mode:
+            module.training = mode
