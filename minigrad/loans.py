@@ -80,7 +80,7 @@ def borrowed(parts: Iterable[object], changes: bool = True, is_long: bool = Fals
 
 
 def refuse_if_borrowed(part: object) -> None:
-    if _holders and _holders.get(id(part), get_ident()) != get_ident():
+    if (holder := _holders.get(id(part))) is not None and holder != get_ident():
         raise _in_use()
 
 
@@ -91,13 +91,18 @@ def usual_type(tensor: object) -> Any:
 @functools.cache
 def _hidden_type(kind: Any) -> Any:
     def only_for_the_holder(name: str) -> property:
-        def attribute(tensor: Any) -> Any:
+        home = vars(next(base for base in kind.__mro__ if name in vars(base)))
+
+        def read(tensor: Any) -> Any:
             if _holders.get(id(tensor)) != get_ident():
                 raise _in_use()
-            return vars(home)[name]
+            return home[name].__get__(tensor)
 
-        home = next(base for base in kind.__mro__ if name in vars(base))
-        return property(lambda t: attribute(t).__get__(t), lambda t, value: attribute(t).__set__(t, value))
+        def write(tensor: Any, value: Any) -> None:
+            read(tensor)
+            home[name].__set__(tensor, value)
+
+        return property(read, write)
 
     properties = {name: only_for_the_holder(name) for name in kind.state_attributes}
     return type(

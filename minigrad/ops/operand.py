@@ -47,9 +47,9 @@ def plain(value: Any) -> Array:
     """The array inside a Tensor, with no graph. Anything else comes back as it is."""
     if not isinstance(value, Operand):
         return value
-    if type(array := value._storage) is ndarray:
-        array.setflags(write=False)  # A graph may share it, so it is read-only from here on.
-    return array
+    if type(value._storage) is ndarray:  # A graph may share it, so it is read-only from here on.
+        value._storage.setflags(False)  # type: ignore[call-arg]
+    return value._storage
 
 
 def owned(data: Any, dtype: Any = None) -> Array:

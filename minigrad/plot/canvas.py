@@ -13,7 +13,7 @@ from minigrad.autograd import no_grad
 from minigrad.errors import DTypeError
 from minigrad.nn import Module
 from minigrad.state import Snapshot, with_parts
-from minigrad.train.modes import borrowed_in_mode
+from minigrad.train.modes import borrowed_in_mode, parts_of
 
 # Okabe and Ito's colours, which stay apart under the common kinds of colour blindness. Markers differ too.
 COLOURS = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -85,7 +85,7 @@ def evaluating(model: Module) -> Iterator[None]:
     """Use the model, and leave it as it was. A copy would not do, as a closure in it still leads to the original."""
     if not isinstance(model, Module):
         raise DTypeError("This plot needs an nn.Module. For the line φ₀ + φ₁x that is nn.Linear(1, 1).")
-    with borrowed_in_mode(model, training=False), no_grad():
+    with borrowed_in_mode(*parts_of(model), training=False), no_grad():
         before = Snapshot(with_parts([model]))
         try:
             yield

@@ -18,7 +18,7 @@ from minigrad.optim.lr_scheduler import LRScheduler
 from minigrad.train.checks import check_parts
 from minigrad.train.data import as_features, checked_examples, fitted_columns, remember_columns, scale_report
 from minigrad.train.history import History
-from minigrad.train.modes import borrowed_in_mode, set_modes
+from minigrad.train.modes import borrowed_in_mode, parts_of, set_modes
 from minigrad.train.progress import Progress
 from minigrad.train.run import Run
 from minigrad.train.step import Loss
@@ -69,7 +69,7 @@ def fit(
     x, y = map(_as_in_the_last_fit, (x, y), fitted_columns(model), "xy")
     names = [column_names(each) and columns.labels_of(each) for each in (x, y)]
     training, held_out = _examples(model, x, y, validation)
-    with borrowed_in_mode(model, training=True, is_long=True), grad_mode(True):
+    with borrowed_in_mode(*parts_of(model), training=True, is_long=True), grad_mode(True):
         run = Run(model, loss, optimizer, scheduler, training, held_out, metrics or {}, batch_size)
         run.choose_step(epochs, compile, is_mapped=isinstance(x, np.memmap))
         if settings.choice("record_path", record_path or False, (False, True, "step")):

@@ -8,15 +8,18 @@ from minigrad.nn import Module, activations
 from minigrad.nn.module import members, set_mode
 
 
-def parts_to_borrow(model: Module) -> list[object]:
-    """Its modules and Tensors. Our activations are the same in any mode, so threads may share those."""
-    return [part for _, part in members(model) if type(part).__module__ != activations.__name__]
+def parts_of(model: Module) -> tuple[list[Module], list[object]]:
+    """Its modules, and what to borrow. Our activations are the same in any mode, so threads may share those."""
+    parts = {id(part): part for _, part in members(model)}.values()
+    modules = [part for part in parts if isinstance(part, Module)]
+    return modules, [part for part in parts if type(part).__module__ != activations.__name__]
 
 
 @contextmanager
-def borrowed_in_mode(model: Module, training: bool, is_long: bool = False) -> Iterator[None]:
-    modules = list(model.modules())
-    with loans.borrowed(parts_to_borrow(model), is_long=is_long) as loan:
+def borrowed_in_mode(
+    modules: Sequence[Module], parts: list[object], training: bool, is_long: bool = False
+) -> Iterator[None]:
+    with loans.borrowed(parts, is_long=is_long) as loan:
         before = [module.training for module in modules]
         loan.undo.append(lambda: set_modes(modules, before))
         _switch(modules, before, training)

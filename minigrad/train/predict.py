@@ -12,7 +12,7 @@ from minigrad.autograd.mode import grad_mode
 from minigrad.errors import DTypeError, GraphError, ShapeError, ignoring_errors
 from minigrad.nn import Module
 from minigrad.train.data import as_features, checked_examples, with_fitted_columns
-from minigrad.train.modes import borrowed_in_mode, parts_to_borrow
+from minigrad.train.modes import borrowed_in_mode, parts_of
 from minigrad.train.run import MOST_ROWS, rows_per_piece
 from minigrad.train.step import may_mix_examples
 
@@ -27,10 +27,11 @@ def predict(model: Module, x: Any, *, batch_size: int | None = None) -> NDArray[
         raise DTypeError(f"predict needs an nn.Module, not a {type(model).__name__}.")
     features = as_features(checked_examples({"x": with_fitted_columns(model, x)[0]})[0], model)
     batch_size = None if batch_size is None else settings.count("batch_size", batch_size)
-    with loans.borrowed(parts_to_borrow(model), changes=False):  # Threads can share a model that needs no switching.
-        if not any(module.training for module in model.modules()):
+    modules, parts = parts_of(model)
+    with loans.borrowed(parts, changes=False):  # Threads can share a model that needs no switching.
+        if not any(module.training for module in modules):
             return _predicted(model, features, batch_size)
-    with borrowed_in_mode(model, training=False):
+    with borrowed_in_mode(modules, parts, training=False):
         return _predicted(model, features, batch_size)
 
 

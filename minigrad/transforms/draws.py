@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import random
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,9 +28,11 @@ class OtherGenerators:
 
     def __init__(self, function: Any) -> None:
         objects = {id(each): each for each in reachable(function)}.values()
-        streams = [*global_streams(), *filter(None, map(stream_of, objects))]
+        names = set[str]().union(*map(_names_of, objects))
+        streams = list(filter(None, map(stream_of, objects)))
+        streams += global_streams() if any(map(_may_lead_to_global_streams, names)) else []  # They are slow to read.
         self._states = {stream: _comparable_state(stream) for stream in streams}
-        self.can_be_watched = not any(map(_cannot_be_watched, objects))
+        self.can_be_watched = _FRESH_SOURCES.isdisjoint(names) and not any(map(is_an_iterator, objects))
 
     def have_drawn(self) -> bool:
         return any(_comparable_state(stream) != state for stream, state in self._states.items())
@@ -49,11 +53,21 @@ def _comparable_state(stream: Any) -> Any:
     return [each.tobytes() if type(each) is np.ndarray else each for each in tree.leaves(state)]
 
 
-def _cannot_be_watched(value: Any) -> bool:
-    if type(value) is types.FunctionType:
-        is_read = is_the_users(value.__globals__.get("__name__"))
-        return is_read and not _FRESH_SOURCES.isdisjoint(names_in(value.__code__))
-    return is_an_iterator(value) or type(value).__name__ == "SystemRandom"
+def _names_of(value: Any) -> Sequence[str]:
+    """What the user's own function mentions, or where a library's function, class or module is from."""
+    kind = type(value)
+    if kind is types.FunctionType:
+        home = str(value.__globals__.get("__name__"))
+        return names_in(value.__code__) if is_the_users(home) else [home]
+    if issubclass(kind, type):
+        return [str(value.__module__), *["SystemRandom"] * issubclass(value, random.SystemRandom)]
+    return [value.__name__] if issubclass(kind, types.ModuleType) else ()
+
+
+@functools.lru_cache(maxsize=4096)
+def _may_lead_to_global_streams(name: str) -> bool:
+    """SciPy and pandas draw from `np.random` unless they are given a generator."""
+    return not {"random", "scipy", "pandas"}.isdisjoint(name.split("."))
 
 
 def drawing_separately(others: OtherGenerators) -> drawing_from:

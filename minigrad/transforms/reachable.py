@@ -49,13 +49,14 @@ def reachable(root: Any, attributes_of: Callable[[type], Mapping[str, Any]] = va
             unvisited += [kind, _dict_of(value) if kind.__dictoffset__ else None, *gc.get_referents(value)]
 
 
+@lru_cache(maxsize=1024)
 def is_the_users(module: str | None) -> bool:
     return str(module).partition(".")[0] not in _LIBRARIES
 
 
 def is_an_iterator(value: Any) -> bool:
     """Nothing shows whether one has been advanced. An open file, as in a logger, does not count."""
-    return hasattr(type(value), "__next__") and not issubclass(type(value), io.IOBase)
+    return issubclass(type(value), Iterator) and not issubclass(type(value), io.IOBase)
 
 
 @lru_cache(maxsize=1024)
