@@ -173,6 +173,9 @@ class Compiled(Generic[P, R]):
             )
 
         result = self._add(recording).run(args, kwargs)
+        if result is EAGER and recording.inputs.trace.has_guesses:  # A shape may have depended on a guess.
+            again = record(self.function, args, kwargs, runs_loops=True)
+            result = EAGER if again.failure else self._add(again).run(args, kwargs)
         if result is EAGER or result is MISS:
             return self._eagerly(recording, args, kwargs)
         if not recording.is_steady:  # An optimizer's first step creates its state. Prepare for the steps after it.
@@ -185,9 +188,10 @@ class Compiled(Generic[P, R]):
         cache = self._cache
         wants_kernels = self.backend != "numpy" and has_kernels()
         is_first = not any(replay.recording.is_steady for replay in cache.replays)
-        is_cheap = is_first and len(recording.instructions) <= _LONG_PROGRAM
-        now = wants_kernels and recording.is_steady and (self._kernels_at_once or is_cheap)
-        wait = _CALLS_BEFORE_KERNELS if wants_kernels and not now else 0
+        is_cheap = is_first and len(recording.program.instructions) <= _LONG_PROGRAM
+        wait = _CALLS_BEFORE_KERNELS // (1 + recording.program.turns())  # A turn of a loop costs as much as a call.
+        now = wants_kernels and (not wait or (recording.is_steady and (self._kernels_at_once or is_cheap)))
+        wait = wait if wants_kernels and not now else 0
         replay = Replay(recording, kernels=now, calls_until_kernels=wait, needs_kernels=self.backend == "llvm")
         cache.replays, cache.traces = [replay, *cache.replays[: PROGRAMS_KEPT - 1]], cache.traces + 1
         return replay

@@ -91,7 +91,4 @@ def fits(expression: str, variable: Variable, names: Namespace) -> str:
     if not variable.shape and variable.dtype.kind == "f":  # An optimizer turns a 0-d array into a NumPy scalar.
         kind = f"isinstance({expression}, {names.name(_ARRAYS)})"
     dtype = names.name(variable.dtype, "d")
-    shape = f"{expression}.shape == {variable.shape}"
-    if variable.may_be_shorter:
-        shape = f"{expression}.shape[1:] == {variable.shape[1:]} and 0 < len({expression}) <= {variable.shape[0]}"
-    return f"{kind} and {shape} and {expression}.dtype == {dtype}"
+    return f"{kind} and {expression}.shape == {variable.shape} and {expression}.dtype == {dtype}"

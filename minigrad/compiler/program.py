@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,13 +18,11 @@ from minigrad.ops.guard import Guarded
 from minigrad.ops.stand_in import holds
 from minigrad.randomness import generator
 
-VIEWS = {facade.reshape, facade.transpose, operator.getitem, np.broadcast_to, np.flip}
+VIEWS = {facade.reshape, facade.transpose, operator.getitem, np.broadcast_to}
 
 
 class Variable:
     """An input or a result. A Python number is `weak`: it adopts the dtype of the array that it meets."""
-
-    may_be_shorter = False  # Whether its first axis has at most the length in `shape`, and not exactly that.
 
     def __init__(self, name: str, example: Any) -> None:
         self.name = name
@@ -55,6 +53,7 @@ class Instruction:
     out: Variable
     is_view: bool = False  # The result shares memory with an argument.
     shape_may_vary: bool = False  # Nothing says that values do not decide the result's shape.
+    is_abandoned: bool = False  # It is from a trial of a loop's step, so even a check need not run.
 
     def __post_init__(self) -> None:
         self.variables: list[Variable] = tree.leaves((self.args, self.options), Variable)
@@ -73,13 +72,14 @@ class Instruction:
         return tuple(self.ufunc.resolve_dtypes((*[np.dtype(bool) if kind is bool else kind for kind in kinds], None)))
 
     @property
-    def has_effect(self) -> bool:
-        return self.function in (check, draw)
-
-    @property
     def is_movable(self) -> bool:
         """Whether it can run at another point in the program, or not at all."""
-        return not (self.has_effect or self.shape_may_vary)
+        return self.is_abandoned or not (self.function in (check, draw) or self.shape_may_vary)
+
+    @property
+    def step(self) -> Program | None:
+        """The program that it repeats, if it is a loop."""
+        return self.args[0] if self.args and type(self.args[0]) is Program else None
 
     @property
     def runs_users_code(self) -> bool:
@@ -88,7 +88,36 @@ class Instruction:
         module = str(getattr(self.function, "__module__", ""))
         is_given_code = any(callable(x) and not isinstance(x, type) for x in tree.leaves((self.args, self.options)))
         is_a_library = module.startswith(("numpy", "_operator", "minigrad")) and not isinstance(self.function, Guarded)
-        return is_given_code or not is_a_library
+        return is_given_code or not is_a_library or self.step is not None
+
+
+@dataclass(eq=False)
+class Program:
+    """From inputs and the old state to outputs and the new state. An output or a new value may be a constant.
+
+    A *slot* is any key that names one array or number of state: a Slot for a function, and a position in the carry for
+    the step of a loop. What a program writes to a slot, its next run reads from there.
+    """
+
+    inputs: list[Variable]
+    instructions: list[Instruction]
+    outputs: list[Any]
+    reads: dict[Hashable, Variable]
+    writes: dict[Hashable, Any]
+
+    @property
+    def results(self) -> list[Variable]:
+        return tree.leaves([*self.writes.values(), *self.outputs], Variable)
+
+    def all_instructions(self) -> Iterator[Instruction]:
+        """With each loop's own in place of that loop."""
+        for each in self.instructions:
+            yield from each.step.all_instructions() if each.step else [each]
+
+    def turns(self) -> int:
+        """How often the steps of its loops run. A loop whose length is an input counts once."""
+        loops = [(each.step, each.args[1]) for each in self.instructions if each.step]
+        return sum((length if type(length) is int else 1) * (1 + step.turns()) for step, length in loops)
 
 
 class CheckFailed(BaseException):

@@ -108,7 +108,7 @@ class ArrayFacade(StandIn):
             return partial(getattr(np, name), self)
         if name in ("real", "imag"):
             return getattr(np, name)(self)
-        if name.startswith("__") or not hasattr(self.example, name):
+        if name.startswith("_") or not hasattr(self.example, name):
             raise AttributeError(f"{type(self.example).__name__!r} object has no attribute {name!r}")
         self.refuse(f".{name}")
 

@@ -123,6 +123,8 @@ def _train(run: Run, epochs: int, patience: int | None, callback: Any, display: 
             display.update(history)
             stopped = callback is not None and _asks_to_stop(callback, run)
             latest = latest if callback is None else (len(history), run.snapshot())
+            if callback is not None or run.scheduler is not None:
+                run.note_any_change()
             finished = stopped or _is_over(history, epochs, patience)
             if file is not None:
                 file.save(finished, stopped)

@@ -87,6 +87,7 @@ class RunFile:
             "random": generator().bit_generator.state,
             "streams": {name: state_of(stream) for name, stream in self._streams().items()},
             "first_loss": run.first_loss,
+            "changed_at": run.changed_at,
             "stop rule": stopped_by_callback or None,
             "history": vars(run.history) | {"path": {name: np.stack(path) for name, path in run.history.path.items()}},
             "best": run.best,
@@ -151,7 +152,7 @@ class RunFile:
         path = {name: list(values) for name, values in saved["history"]["path"].items()}
         run.history, run.best = History(**saved["history"] | {"path": path}), saved["best"]
         generator().bit_generator.state, run.first_loss = saved["random"], saved["first_loss"]
-        self.first |= saved["first"]
+        self.first, run.changed_at = self.first | saved["first"], saved.get("changed_at")
         run.find_state()
 
 

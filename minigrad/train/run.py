@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad import mistakes
+from minigrad import mistakes, tree
 from minigrad.arrays import Array, read_only
 from minigrad.autograd import Tensor, as_tensor
 from minigrad.autograd.mode import grad_mode
@@ -50,6 +50,7 @@ class Run:
     first_loss: float | None = None
     records_steps: bool = False  # Whether the path has a point for every step, and not just for every epoch.
     best: dict[str, Array] | None = None  # The model's state at `history.best_epoch`.
+    changed_at: int | None = None  # The last epoch after which a callback or a schedule changed a setting.
     failed_at: tuple[float, int] = (0.0, 0)  # The learning rate then, and the epoch that the model went back to.
 
     def __post_init__(self) -> None:
@@ -59,13 +60,14 @@ class Run:
         self.piece = rows_per_piece(self.training[0])
         # Whether the model, and then the loss, has shown that it needs a graph even to be measured.
         self._graphs_needed = 0
+        self._choose_again_at: float = 0
         self.find_state()
 
     def find_state(self) -> None:
         """Call this again when the objects that have state may have changed."""
         parts = (self.model, self.loss, self.optimizer, self.scheduler)
         self.stateful = with_parts(part for part in parts if isinstance(part, Stateful))
-        self._first_snapshot = Snapshot(self.stateful)
+        self._first_snapshot, self._settings = Snapshot(self.stateful), self._settings_now()
 
     def named_modules(self) -> dict[str, Module]:
         """Those of the model and of the loss."""
@@ -85,12 +87,38 @@ class Run:
         return self._first_snapshot.retaken()
 
     def choose_step(self, epochs: int, compile: bool | None, is_mapped: bool) -> None:
-        examples = len(self.training[0])
-        if is_mapped and self.batch_size is None and examples > self.piece:
+        is_in_pieces = is_mapped and self.batch_size is None and len(self.training[0]) > self.piece
+        if is_in_pieces:
             self.step.add_up_in_pieces(self.piece)
-        else:
-            size = self.batch_size or examples
-            self.step.compile(epochs, examples, size, batches_per_stack(self.training, size), compile)
+        self._epochs, self._must_compile = epochs, bool(compile)
+        self._may_compile = not is_in_pieces and self.step.can_compile(compile)
+
+    def _choose_backend(self) -> None:
+        """A changed setting needs a new program. To repay that, the settings must have lasted for a while."""
+        examples, epochs, self._choose_again_at = len(self.training[0]), self._epochs, math.inf
+        if self.changed_at is not None:  # Count the epochs since then, this one too, down to a power of two.
+            epochs = 2 ** int(math.log2(1 + len(self.history) - self.changed_at))
+            self._choose_again_at = self.changed_at + 2 * epochs - 1
+        size = min(self.batch_size or examples, examples)
+        stack = batches_per_stack(self.training, size)
+        self.step.choose_backend(epochs * math.ceil(examples / size), epochs, size, stack, self._must_compile)
+
+    def note_any_change(self) -> None:
+        """Call this after an epoch in which the user's code has run."""
+        if not self._may_compile:
+            return
+        before, self._settings = self._settings, self._settings_now()
+        if len(before) != len(self._settings) or not all(map(_is_same_setting, before, self._settings)):
+            self.changed_at, self._choose_again_at = len(self.history), 0
+            self.step.forget_programs()
+
+    def _settings_now(self) -> list[Any]:
+        """What a program takes to be fixed."""
+        owners = [*self.modules, self.optimizer, *[self.loss] * isinstance(self.loss, Module)]
+        values = [
+            value for each in owners for key, value in vars(each).items() if key not in Optimizer.state_attributes
+        ]
+        return [*values, *(tensor.requires_grad for tensor in self.step.tensors)]
 
     def _stacks(self, data: Sequence[Array], size: int | None, shuffle: bool) -> Iterator[tuple[Array, ...]]:
         count = len(data[0])
@@ -107,6 +135,8 @@ class Run:
         return self.step.has_batch_norm and count % size == 1
 
     def train_epoch(self) -> None:
+        if self._may_compile and len(self.history) >= self._choose_again_at:
+            self._choose_backend()
         lr, stacks = self.optimizer.lr, self._stacks(self.training, self.batch_size, shuffle=True)
         with np.errstate(over="ignore", invalid="ignore"):  # Divergence gets an error, not warnings first.
             losses = self.step.losses(stacks, self._first_step if self.first_loss is None else None, self.records_steps)
@@ -215,6 +245,11 @@ class Run:
         steps = max(1, math.ceil(count / size) - self._joins_the_last(count, size))
         for path in history.path.values():
             del path[epoch * (steps if self.records_steps else 1) + 1 :]
+
+
+def _is_same_setting(a: Any, b: Any) -> bool:
+    is_plain = all(type(leaf) in (int, float, str) for leaf in tree.leaves((a, b))) if a is not b else False
+    return a is b or (is_plain and a == b)
 
 
 def _one_number(result: Any, name: str) -> float:

@@ -1,7 +1,6 @@
 """The training step that `fit` repeats: eager, compiled, or added up in pieces."""
 
 import inspect
-import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
@@ -18,6 +17,7 @@ from minigrad.nn.reduction import divisors
 from minigrad.ops import plain
 from minigrad.ops.guard import is_ours
 from minigrad.optim import Optimizer
+from minigrad.transforms.scan import scan_first
 
 Loss: TypeAlias = Callable[[Any, Any], Tensor]
 Weighed: TypeAlias = tuple[Any, Any]  # A batch's loss, and its weight among the batches or None if it is a sum.
@@ -112,30 +112,44 @@ class Step:
             return plain(value).reshape(()), weight
 
         self.eager: Callable[..., Weighed] = step
-        self._compiled: Any = None
-        self._repeated: Any = None
+        self._one: Function = step  # One step, compiled or not.
+        self._many: Function | None = None  # A compiled scan over many.
+        self._backend: str | None = "eager"
         self._must_compile = self._compiles_last_batch = False
+        self._longest_stack, self._refusals = 1, 0
 
-    def compile(self, epochs: int, examples: int, size: int, longest_stack: int, wanted: bool | None) -> None:
-        """Decides from the size of the run alone, so that a resumed run does the same arithmetic."""
+    def can_compile(self, wanted: bool | None) -> bool:
         parts = [*_parts(self.model), self.loss, self.optimizer, self.optimizer.update]
-        steps = epochs * math.ceil(examples / size)
-        if not (wanted or (wanted is None and all(map(is_ours, parts)) and steps >= STEPS_FOR_REPLAY)):
-            return
+        return bool(wanted or (wanted is None and all(map(is_ours, parts))))
+
+    def choose_backend(self, steps: int, epochs: int, size: int, longest_stack: int, must_compile: bool) -> None:
+        """For this many steps with no change of settings. Only sizes decide, so a resumed run rounds alike."""
         try:
-            from minigrad.compiler import compiled, repeated
+            from minigrad.compiler import compiled
         except ImportError:
-            if wanted:
+            if must_compile:
                 raise
             return
         # What a kernel saves on each step grows with the model, and with the batch.
         weights = sum(tensor.size for tensor in self.tensors)
-        saving = 1 + weights / 30_000 + weights * min(size, examples) / 100_000
-        uses_kernels = steps * saving >= STEPS_FOR_KERNELS and compiled.has_kernels()
-        self._compiled = compiled.Compiled(self.eager, None if uses_kernels else "numpy", kernels_at_once=True)
-        self._repeated = repeated.Repeated(self.eager, longest_stack) if uses_kernels else None
-        self._must_compile = bool(wanted)
+        saving = 1 + weights / 30_000 + weights * size / 100_000
+        backend = None if steps * saving >= STEPS_FOR_KERNELS and compiled.has_kernels() else "numpy"
+        backend = backend if must_compile or steps >= STEPS_FOR_REPLAY else "eager"
+        self._must_compile, self._longest_stack = must_compile, longest_stack
         self._compiles_last_batch = epochs >= STEPS_FOR_REPLAY  # A short one needs a program of its own.
+        if backend != self._backend:
+            self.forget_programs()
+            self._backend, eager = backend, self.eager
+
+            def many(count: Any, *stacks: Array) -> Any:
+                return scan_first(count, lambda _, batch: (None, eager(*map(plain, batch))), list(stacks))
+
+            self._one = eager if backend == "eager" else compiled.Compiled(eager, backend, kernels_at_once=True)
+            if backend is None and longest_stack > 1:
+                self._many = compiled.Compiled(many, backend, kernels_at_once=True)
+
+    def forget_programs(self) -> None:
+        self._backend, self._one, self._many, self._refusals = "eager", self.eager, None, 0
 
     def add_up_in_pieces(self, rows: int) -> None:
         """For a full batch that does not fit in memory."""
@@ -161,7 +175,7 @@ class Step:
             clear_gradients(self.tensors)
             return whole, None
 
-        self.eager = step
+        self.eager = self._one = step
 
     def losses(
         self, stacks: Iterable[tuple[Array, ...]], first_step: Function | None, one_by_one: bool
@@ -170,25 +184,40 @@ class Step:
         usual_size = 0
         for xs, ys in stacks:
             usual_size = usual_size or xs.shape[1]
-            if (
-                first_step
-            ):  # The very first step creates the optimizer's state, so a program for it would run only once.
+            if first_step:  # It creates the optimizer's state, so a program for it would run only once.
                 yield first_step(xs[0], ys[0])
                 xs, ys, first_step = xs[1:], ys[1:], None
             if not len(xs) or (xs.shape[1] != usual_size and not self._compiles_last_batch):
                 yield from map(self.eager, xs, ys)
-            elif self._repeated and not one_by_one and (stacked := self._repeated(xs, ys)):
+            elif xs.shape[1] == usual_size and not one_by_one and (stacked := self._many_steps(xs, ys)):
                 yield from _rest_and_last(*stacked)
             else:
                 yield from map(self._one_step, xs, ys)
 
+    def _many_steps(self, *stacks: Array) -> list[Any] | None:
+        """The losses and their weights, or None if the steps must be taken one at a time."""
+        if self._many is None:
+            return None
+        count = len(stacks[0])
+        whole = (
+            stacks
+            if count == self._longest_stack
+            else [np.resize(x, (self._longest_stack, *x.shape[1:])) for x in stacks]
+        )
+        try:
+            return [each if each is None else plain(each)[:count] for each in self._many(np.int64(count), *whole)]
+        except CompileError:  # As when a layer that was frozen has no optimizer's state yet.
+            self._refusals += 1
+            self._many = self._many if self._refusals < 3 else None
+            return None
+
     def _one_step(self, x: Array, y: Array) -> Weighed:
         try:
-            return (self._compiled or self.eager)(x, y)
+            return self._one(x, y)  # type: ignore[no-any-return]
         except CompileError:
-            if self._must_compile or not self._compiled:
+            if self._must_compile or self._one is self.eager:
                 raise
-            self._compiled = self._repeated = None  # Nobody asked to compile, so nobody should see it fail.
+            self._one, self._many = self.eager, None  # Nobody asked to compile, so nobody should see it fail.
             return self.eager(x, y)
 
 

@@ -10,7 +10,8 @@ from minigrad import settings, tree
 from minigrad.arrays import Function
 from minigrad.autograd import Tensor, as_tensor
 from minigrad.autograd.gradients import separate
-from minigrad.errors import DTypeError, ShapeError
+from minigrad.errors import CompileError, DTypeError, ShapeError
+from minigrad.ops import plain
 from minigrad.ops.stand_in import tracing
 from minigrad.transforms.calls import Call, as_data, is_branch
 
@@ -29,32 +30,40 @@ def scan(step: Function, carry: Any, xs: Any = None, length: int | None = None) 
     loop = _Loop(step, carry, xs)
     carry, inputs = tree.leaves(loop.carry, Tensor | int | float), tree.leaves(xs, Tensor)
 
-    stacked: list[Any]
-    if not length:  # One step on zeros shows the shapes that the ys would have had.
+    if length:
+        carry, stacked = _all_steps(loop, carry, inputs, length)
+    else:  # One step on zeros shows the shapes that the ys would have had.
         with np.errstate(all="ignore"):
-            ys = loop(carry, [Tensor(np.zeros(x.shape[1:], x.dtype)) for x in inputs])[1]
-        stacked = [y[None][:0] for y in ys]
-    elif (compiler := tracing.get()) is None:
-        carry, stacked = unrolled(loop, carry, inputs, length)
-    else:
-        firsts: list[Any] = []  # A compiled loop needs every dtype, so it starts after the steps that settle those.
-        while len(firsts) < length - 1 and any(map(_is_number, carry)):
-            carry, ys = loop(carry, [x[len(firsts)] for x in inputs])
-            firsts.append(ys)
-        rest = [x[len(firsts) :] for x in inputs] if firsts else inputs
-        carry, stacked = compiler.scan(loop, carry, rest, length - len(firsts))
-        for row in reversed(firsts):
-            stacked = [np.concatenate([y[None], later], dtype=later.dtype) for y, later in zip(row, stacked)]
+            stacked = [y[None][:0] for y in loop(carry, [Tensor(np.zeros(x.shape[1:], x.dtype)) for x in inputs])[1]]
     carry = list(map(as_tensor, carry))
     return call.returned((tree.refilled(loop.carry, carry), tree.refilled(loop.y, stacked)))  # type: ignore[no-any-return]
 
 
-def unrolled(loop: Function, carry: list[Any], xs: list[Tensor], length: int) -> tuple[list[Any], list[Any]]:
-    rows = []
+def _all_steps(loop: Function, carry: list[Any], xs: list[Tensor], length: int) -> tuple[list[Any], list[Any]]:
+    """A compiler may take over once every form has settled: a number's dtype, say, or an optimizer's state."""
+    compiler, offers, rows = tracing.get(), 3, list[Any]()
     for position in range(length):
+        if compiler is not None and offers and length - position > 1 and not any(map(_is_number, carry)):
+            offers -= 1
+            if (
+                results := compiler.loop(loop, carry, [x[position:] if rows else x for x in xs], length - position)
+            ) is not None:
+                carry, rest = results[: len(carry)], results[len(carry) :]
+                columns = [[*(row[i][None] for row in rows), ys] for i, ys in enumerate(rest)]
+                return carry, [np.concatenate(each, dtype=each[-1].dtype) for each in columns] if rows else rest
         carry, ys = loop(carry, [x[position] for x in xs])
         rows.append(ys)
     return carry, [np.stack(column, dtype=column[-1].dtype) for column in zip(*rows)]
+
+
+def scan_first(count: Any, step: Function, xs: list[Any]) -> Any:
+    """The ys of a scan over the first `count` rows. Compiled, one program serves every count, and adds spare rows."""
+    if (compiler := tracing.get()) is None:
+        return scan(step, None, [x[:count] for x in xs])[1]
+    loop = _Loop(step, None, xs := list(map(as_data, xs)))
+    if (stacked := compiler.loop(loop, [], xs, count)) is None:
+        raise CompileError("One step cannot stand for all of these.")
+    return tree.refilled(loop.y, list(map(plain, stacked)))
 
 
 def _length(xs: Any, length: int | None) -> int:

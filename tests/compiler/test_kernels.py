@@ -11,17 +11,17 @@ from functools import partial
 import numpy as np
 import pytest
 from guard_bytes import guard_bytes
-from hypothesis import given, note
+from hypothesis import given, note, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from numpy.testing import assert_allclose, assert_array_equal
+from numpy_cases import CASES
 from programs import LAYOUTS
 
 import minigrad as mg
 from minigrad import Tensor, optim, tree
 from minigrad.compiler.native import kernels, machine, schedule, ufuncs
 from minigrad.compiler.replay.function import Replay
-from minigrad.compiler.replay.loop import run_loop
 from minigrad.compiler.trace.recording import record
 
 FLOATS = [np.float32, np.float64]
@@ -288,7 +288,7 @@ def test_ctrl_c_ends_a_loop_that_would_never_end(request):
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts out ignoring it.
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     recording = record(lambda y: mg.scan(lambda y, _: (pendulum(y), None), y, length=2)[0], (np.ones(2),), {})
-    (loop,) = (each for each in recording.instructions if each.function is run_loop)
+    (loop,) = (each for each in recording.program.instructions if each.step)
     loop.args = (loop.args[0], 10**18, *loop.args[2:])
     replay = Replay(recording, kernels=True, calls_until_kernels=0)
     with pytest.raises(KeyboardInterrupt):
@@ -354,3 +354,52 @@ def test_a_small_array_that_is_written_a_vector_at_a_time():
         compiled = mg.compile(step, backend="llvm")
         compiled(x)
         assert_same(compiled(x), step(x), rtol=1e-14)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", [name for name in CASES if not name.startswith(("assign", "empty_like"))])
+@pytest.mark.filterwarnings("ignore::minigrad.errors.BroadcastWarning")
+@settings(max_examples=max(1, settings().max_examples // 10), phases=["generate"])
+@given(data=st.data())
+def test_a_call_reaches_the_same_kernel_on_an_array_as_on_a_tensor(name, data, monkeypatch):
+    """Only a Tensor can be assigned into."""
+    function, strategy = CASES[name]
+    arguments = data.draw(strategy)
+    moving = [i for i, x in enumerate(arguments) if isinstance(x, np.ndarray) and x.dtype.kind == "f"]
+    arrays = [
+        np.asarray(np.sin(arguments[i] + 0.3 + np.arange(arguments[i].size).reshape(arguments[i].shape)))
+        for i in moving
+    ]
+    on = lambda wrap: (
+        lambda *given: function(*(dict(enumerate(arguments)) | dict(zip(moving, map(wrap, given)))).values())
+    )
+    try:
+        expected = on(np.asanyarray)(*arrays)
+        on(Tensor)(*arrays)
+    except (ValueError, IndexError, AttributeError, TypeError):  # As for a case that uses a Tensor's own methods.
+        return
+    calls, call, counts = [], schedule._Writer._call, []
+    monkeypatch.setattr(schedule._Writer, "_call", lambda self, step: calls.append(step) or call(self, step))
+    for wrap in (Tensor, lambda x: x):
+        compiled = mg.compile(on(wrap), backend="llvm")
+        found = compiled(*arrays)
+        counts.append(len(calls) - sum(counts))
+    monkeypatch.undo()
+    assert_same(found, expected, rtol=1e-10)
+    assert counts[1] <= counts[0], [each.instruction.function for each in calls]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        *(np.sum, np.mean, np.max, np.var, np.transpose, np.diff),
+        lambda x: x.sum(0) + x.min(1, keepdims=True) + np.mean(x, axis=1)[:, None],
+        lambda x: np.dot(x, x.T),
+        lambda x: np.einsum("ij,kj->ik", x, x),
+        lambda x: np.stack([x, x]) + np.stack((x, x), axis=0),
+        lambda x: np.concatenate([x, x]) + np.vstack([x, x]) + np.concatenate((x, x), axis=0),
+    ],
+)
+def test_everyday_calls_on_a_bare_array_leave_nothing_to_numpy(call):
+    x = np.sin(np.arange(12.0) ** 2).reshape(3, 4)
+    assert_same(in_a_kernel(call, x), call(x), rtol=1e-13)

@@ -213,7 +213,7 @@ def test_only_long_runs_of_our_own_classes_compile_unasked(monkeypatch, kind, op
     monkeypatch.setattr(compiled, "Compiled", lambda *args, **more: steps.append(make(*args, **more)) or steps[-1])
     found = fit(model=kind(3, 1, dtype=float), lr=0.001, **options)[1].loss
     assert [(step.backend or "llvm", step.eager_calls) for step in steps] == [(each, 0) for each in backends]
-    assert all(step.traces == (step.backend == "numpy") for step in steps)  # Kernels take whole stacks of steps.
+    assert all(step.traces == 1 for step in steps)
     assert_allclose(found, fit(model=fit(epochs=0)[0], lr=0.001, **options | {"compile": False})[1].loss, rtol=1e-10)
 
 

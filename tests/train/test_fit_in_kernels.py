@@ -1,5 +1,7 @@
 """`fit` takes many steps in one kernel call, and keeps every promise that it makes eagerly."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from guard_bytes import guard_bytes
@@ -7,7 +9,7 @@ from numpy.testing import assert_allclose, assert_equal
 
 import minigrad as mg
 from minigrad import nn, optim
-from minigrad.compiler.repeated import Repeated
+from minigrad.compiler import compiled
 from minigrad.errors import DataError, DivergenceError
 from minigrad.train import step as fit_step
 
@@ -29,14 +31,17 @@ OPTIMIZERS = {
 @pytest.fixture(autouse=True)
 def steps_per_call(monkeypatch):
     """Kernels for runs of any length. The list has how many steps each call took, or 0 if it gave up."""
-    counts, call = [], Repeated.__call__
+    counts, call = [], fit_step.Step._many_steps
 
     def counted(self, *stacks):
+        if (compiled := self._many) is None:
+            return None
         result = call(self, *stacks)
         counts.append(len(stacks[0]) if result else 0)
+        assert compiled.eager_calls == 0
         return result
 
-    monkeypatch.setattr(Repeated, "__call__", counted)
+    monkeypatch.setattr(fit_step.Step, "_many_steps", counted)
     monkeypatch.setattr(fit_step, "STEPS_FOR_KERNELS", 0)
     monkeypatch.setattr(fit_step, "STEPS_FOR_REPLAY", 0)
     with guard_bytes():
@@ -62,7 +67,7 @@ def assert_as_eager(*args, **options):
 
 
 @pytest.mark.parametrize(("layers", "optimizer"), list(zip(MODELS, OPTIMIZERS)))
-@pytest.mark.parametrize(("batch_size", "counts"), [(6, [3, 1, 4, 1, 4, 1, 4, 1]), (None, [1, 1, 1])])
+@pytest.mark.parametrize(("batch_size", "counts"), [(6, [3, 4, 4, 4]), (None, [])])
 def test_a_run_ends_as_an_eager_one_with_the_same_draws(steps_per_call, layers, optimizer, batch_size, counts):
     assert_as_eager(layers, optimizer, batch_size=batch_size)
     assert steps_per_call == counts
@@ -89,7 +94,7 @@ def test_a_callback_may_freeze_and_unfreeze_and_change_settings(steps_per_call):
         optimizer.betas = (0.9 - epoch // 4 / 10, 0.999)
 
     assert_as_eager(callback=meddle, epochs=6, batch_size=2)
-    assert steps_per_call == [12, 0, 13, 13, 13, 13]  # Once, the frozen weight's count of steps must fall behind.
+    assert steps_per_call == [12, 13, 13, 13, 13, 13]
 
 
 def test_a_wrong_label_in_the_middle_of_a_stack_is_named():
@@ -97,14 +102,14 @@ def test_a_wrong_label_in_the_middle_of_a_stack_is_named():
         fit(y=np.where(np.arange(26) == 11, 3, LABELS), batch_size=2)
 
 
-def test_divergence_is_reported_as_it_is_eagerly(steps_per_call):
+def test_divergence_is_reported_as_it_is_eagerly():
     def error(compile):
         sgd, line = lambda params: optim.SGD(params, 1e30), lambda: [nn.Linear(5, 1)]
         with pytest.raises(DivergenceError) as caught:
             fit(line, sgd, y=X[:, 0], loss=nn.MSELoss(), batch_size=2, compile=compile)
         return str(caught.value)
 
-    assert error(None) == error(False) and steps_per_call == [0]
+    assert error(None) == error(False)
 
 
 @pytest.mark.parametrize("layers", MODELS)
@@ -132,3 +137,39 @@ def test_a_dead_units_moments_never_turn_subnormal():
         optimizer.state[0]["exp_avg"] = np.full(mean.shape, np.finfo(float).tiny * 2) if epoch == 1 else mean
 
     fit(x=X * [0, 1, 1, 1, 1], callback=look, batch_size=2)
+
+
+def test_a_layer_that_starts_frozen_gets_its_state_one_step_at_a_time(steps_per_call):
+    def layers():
+        first, *rest = MODELS["plain"]()
+        first.weight.requires_grad = False
+        return [first, *rest]
+
+    def thaw(epoch, model, optimizer):
+        model[0].weight.requires_grad = epoch > 1
+
+    assert_as_eager(layers, callback=thaw, batch_size=2)
+    assert steps_per_call == [12, 13, 0, 13]
+
+
+@pytest.mark.parametrize(("last_change", "programs"), [(12, 1), (2, 3)])
+def test_settings_must_last_to_earn_a_program_and_such_a_run_resumes(tmp_path, monkeypatch, last_change, programs):
+    monkeypatch.setattr(fit_step, "STEPS_FOR_REPLAY", 20)
+    monkeypatch.setattr(fit_step, "STEPS_FOR_KERNELS", 100)
+    traces, record, stop_at = [], compiled.record, None
+    monkeypatch.setattr(compiled, "record", lambda *args: traces.append(args) or record(*args))
+
+    def meddle(epoch, model, optimizer):
+        if epoch == stop_at:
+            raise KeyboardInterrupt
+        model[0].p = optimizer.momentum = min(epoch, last_change) / 50
+
+    run = partial(fit, "dropout", "momentum", callback=meddle, epochs=12, batch_size=2)
+    unbroken = run()
+    assert len(traces) == programs
+    assert_allclose(unbroken, run(compile=False), rtol=1e-9, atol=1e-12)
+    for stop_at in (3, 5, 11):  # noqa: B007
+        with pytest.raises(KeyboardInterrupt):
+            run(checkpoint=tmp_path / "run", resume=True)
+    stop_at = None
+    assert_equal(run(checkpoint=tmp_path / "run", resume=True), unbroken)

@@ -148,9 +148,12 @@ class Guards:
     def _array(self, array: Any, path: str) -> None:
         if array.nbytes > MAX_ARRAY_BYTES:
             raise refusal(path, "is too large to compare on each call", "Pass it as an argument, or make it a Tensor")
-        name, content, dtype = map(self.names.name, (array, array.tobytes(), array.dtype))
-        same = f"{name}.shape == {array.shape} and {name}.tobytes() == {content} and {name}.dtype == {dtype}"
-        self.require(same, path, functools.partial(np.copyto, np.asarray(array), array.copy()))
+        name, content, dtype = map(self.names.name, (array, before := array.tobytes("A"), array.dtype))
+        # Where the array is in one piece, `startswith` compares its memory as it is, with no copy.
+        view = name if array.flags.c_contiguous else f"{name}.T" if array.flags.f_contiguous else f"{name}.tobytes()"
+        same = f"{name}.shape == {array.shape} and {name}.dtype == {dtype} and {content}.startswith({view})"
+        old = np.ndarray(array.shape, array.dtype, before, order="F" if view.endswith(".T") else "C")
+        self.require(same, path, functools.partial(np.copyto, np.asarray(array), old))
 
     def _container(self, container: Any, path: str, dotted: bool = False) -> None:
         name, before = self.names.name(container), container.copy()

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 import itertools
+import math
+import mmap
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -28,10 +30,16 @@ class Layout:
         self.homes: dict[Variable, Variable] = {}  # A new carry that is written straight over the old one.
         self._models: dict[Variable, Array] = {}
         self._numbers = itertools.count()
+        self._memory = np.empty(0, np.uint8)  # A model's values never matter, so they all share this.
 
     def new(self, shape: Shape, dtype: Any) -> Variable:
         """A variable in C order."""
-        return self.renamed(Variable("made", np.empty(shape, dtype)))
+        return self.renamed(Variable("made", self._empty(math.prod(shape), np.dtype(dtype)).reshape(shape)))
+
+    def _empty(self, size: int, dtype: np.dtype[Any]) -> Array:
+        if size * dtype.itemsize > len(self._memory):
+            self._memory = np.frombuffer(mmap.mmap(-1, size * dtype.itemsize), np.uint8)  # Addresses, but no pages.
+        return self._memory[: size * dtype.itemsize].view(dtype)
 
     def renamed(self, variable: Variable) -> Variable:
         twin = copy.copy(variable)
@@ -49,7 +57,7 @@ class Layout:
     def model(self, variable: Variable) -> Array:
         """An array that is laid out as the variable will be. NumPy then does all the arithmetic on strides."""
         if variable not in self._models:
-            self._models[variable] = variable.laid_out(np.empty(variable.size, variable.dtype))
+            self._models[variable] = variable.laid_out(self._empty(variable.size, variable.dtype))
         return self._models[variable]
 
     def view(

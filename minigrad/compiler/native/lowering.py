@@ -19,8 +19,7 @@ from minigrad.compiler.native import indexing, ufuncs
 from minigrad.compiler.native.code import BOOL, INDEX
 from minigrad.compiler.native.layout import Layout
 from minigrad.compiler.native.steps import Call, Map, Product, Reduce, Repeat, Require, Step, Write
-from minigrad.compiler.program import Instruction, Variable, check
-from minigrad.compiler.replay.loop import run_loop
+from minigrad.compiler.program import Instruction, Program, Variable, check
 from minigrad.ops import facade, index
 from minigrad.ops.elementwise import keep
 from minigrad.ops.shape import along, end_to_end
@@ -57,7 +56,7 @@ class Lowering:
         self._made: dict[tuple[Any, ...], Variable] = {}
         self._items: dict[Variable, dict[int, Variable]] = {}  # The variables that unpack each loop's results.
         for each in instructions:
-            if each.function is run_loop:
+            if each.step:
                 self._items[each.out] = {}
             elif self._unpacks_a_loop(each):
                 self._items[each.args[0]][each.args[1]] = each.out
@@ -75,7 +74,7 @@ class Lowering:
         function, args, options, out = instruction.function, instruction.args, instruction.options, instruction.out
         if self._unpacks_a_loop(instruction):
             return
-        if function is run_loop:
+        if instruction.step:
             return self._loop(self._items[out], *args)
         _needs(all(map(_is_native, [out, *tree.leaves((args, options), Variable | np.ndarray | np.generic)])))
         if function is check:
@@ -273,17 +272,25 @@ class Lowering:
     # Loops.
 
     def _loop(
-        self, outs: dict[int, Variable], step: Any, length: Any, is_reversed: bool, carry: Any, xs: Any, captured: Any
+        self,
+        outs: dict[int, Variable],
+        step: Program,
+        length: Any,
+        is_reversed: bool,
+        carry: Any,
+        xs: Any,
+        captured: Any,
     ) -> None:
-        _needs(all(_is_native(x) for x in (*carry, *xs, *step.results, *outs.values()) if hasattr(x, "dtype")))
+        inputs, results = [*step.reads.values(), *step.inputs], [*step.writes.values(), *step.outputs]
+        _needs(all(_is_native(x) for x in (*carry, *xs, *results, *outs.values()) if hasattr(x, "dtype")))
         layout, count = self.layout, len(carry)
         # A loop shares variables with the loop for its gradient, so each gets its own.
-        names = {each: layout.renamed(each) for each in [*step.inputs, *(each.out for each in step.instructions)]}
-        names |= zip(step.inputs[count + len(xs) :], captured)
-        carries = [self._map(None, start, out=names[each]) for each, start in zip(step.inputs, carry)]
+        names = {each: layout.renamed(each) for each in [*inputs, *(each.out for each in step.instructions)]}
+        names |= zip(step.inputs[len(xs) :], captured)
+        carries = [self._map(None, start, out=names[each]) for each, start in zip(inputs, carry)]
 
         counter = layout.renamed(Variable("turn", 0))
-        rows = [self._row(names[each], x, counter) for each, x in zip(step.inputs[count:], xs)]
+        rows = [self._row(names[each], x, counter) for each, x in zip(step.inputs, xs)]
         rename: Function = functools.partial(tree.mapped, lambda x: names[x] if type(x) is Variable else x)
         instructions = [
             replace(each, args=rename(each.args), options=rename(each.options), out=names[each.out])
@@ -291,7 +298,7 @@ class Lowering:
         ]
         body = Lowering([*filter(None, rows), *instructions], layout, self, captured)
 
-        results, stacks = rename(step.results), {i: out for i, out in outs.items() if i >= count}
+        results, stacks = rename(results), {i: out for i, out in outs.items() if i >= count}
         for i, stack in stacks.items():
             row = layout.view(stack, layout.model(stack)[0, ...], ((counter, layout.strides(stack)[0]),))
             body.steps.append(Write(stack, [body._operand(results[i], stack.dtype)], row, False))

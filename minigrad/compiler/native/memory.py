@@ -14,12 +14,12 @@ from typing import Any
 
 import numpy as np
 
+from minigrad import tree
 from minigrad.arrays import Array
 from minigrad.compiler.native.fusion import Group
 from minigrad.compiler.native.layout import Layout
 from minigrad.compiler.native.steps import Call, Repeat
-from minigrad.compiler.program import Variable
-from minigrad.compiler.trace.recording import Recording
+from minigrad.compiler.program import Program, Variable
 
 _ALIGNMENT = 64  # A vector that straddles two cache lines takes twice as long to load or store.
 
@@ -55,15 +55,16 @@ class Banks:
 class Memory:
     """Which place each variable has."""
 
-    def __init__(self, recording: Recording, layout: Layout, groups: list[Group]) -> None:
+    def __init__(self, program: Program, layout: Layout, groups: list[Group]) -> None:
         self.layout = layout
         every = [each for group in groups for each in group.flattened()]
         self.computed = {root for group in every for root in group.stored} - set(map(_made_in_python, every))
         arrays = {variable for variable in self.computed if variable.is_array}
-        state = [v for v in dict.fromkeys(recording.state_variables()) if v in arrays and layout.is_in_c_order(v)]
+        written = dict.fromkeys(tree.leaves(list(program.writes.values()), Variable))
+        state = [v for v in written if v in arrays and layout.is_in_c_order(v)]
         self.new = {variable: position for position, variable in enumerate(state)}
-        self.old = self._predecessors(recording)
-        outputs = dict.fromkeys(map(layout.root, recording.outputs()))
+        self.old = self._predecessors(program)
+        outputs = dict.fromkeys(map(layout.root, program.results))
         self.fresh = [v for v in outputs if v in arrays and v not in self.new and v.kind is np.ndarray]
         # What only one function of a kernel uses can stay in its registers. The caller counts as a user too.
         self.uses = Counter([*outputs, *layout.constants, *(home for group in every for home in self.used_by(group))])
@@ -88,15 +89,14 @@ class Memory:
             return [step.counter, *([step.length] if isinstance(step.length, Variable) else [])]
         return list(map(self.layout.home, group.reads | group.writes))
 
-    def _predecessors(self, recording: Recording) -> dict[Variable, int]:
+    def _predecessors(self, program: Program) -> dict[Variable, int]:
         """The inputs that the last call will have written, with their positions in its bank."""
-        written = {key: value for key, value in recording.written_expressions() if type(value) is Variable}
         by_position: dict[int, Variable] = {}
-        for variable, load in recording.inputs.loads.items():
-            successor = written.get(load.expression)
-            is_state = variable.is_array and not load.is_argument and self.layout.is_in_c_order(variable)
-            if is_state and successor in self.new and successor.form == variable.form:
-                by_position.setdefault(self.new[successor], variable)
+        for slot, variable in program.reads.items():
+            successor = program.writes.get(slot)
+            is_in_a_bank = type(successor) is Variable and successor in self.new and successor.form == variable.form
+            if is_in_a_bank and variable.is_array and self.layout.is_in_c_order(variable):
+                by_position.setdefault(self.new[program.writes[slot]], variable)
         return {variable: position for position, variable in by_position.items()}
 
     def _lay_out(self, groups: list[Group], lasting: Any = ()) -> None:

@@ -8,44 +8,45 @@ from collections import Counter
 
 import numpy as np
 
-from minigrad.compiler.namespace import fits
+from minigrad.compiler.namespace import Namespace, fits
 from minigrad.compiler.native import kernels, memory
 from minigrad.compiler.native.fusion import Group, fuse
 from minigrad.compiler.native.layout import Layout
 from minigrad.compiler.native.lowering import Lowering
 from minigrad.compiler.native.memory import Banks, Memory
 from minigrad.compiler.native.steps import Call
-from minigrad.compiler.program import Variable
-from minigrad.compiler.replay.source import Body, NumPySource
-from minigrad.compiler.trace.recording import Recording
+from minigrad.compiler.program import Program, Variable
+from minigrad.compiler.replay.source import Body, NumPySource, freeing
 
 
-def kernel_body(recording: Recording) -> Body:
-    layout, outputs, loads = Layout(), recording.outputs(), recording.inputs.loads
-    groups = fuse(Lowering(recording.instructions, layout).steps, outputs, layout)
-    places = Memory(recording, layout, groups)
-    writer = _Writer(recording, places)
+def kernel_body(program: Program, names: Namespace) -> Body:
+    layout, outputs = Layout(), program.results
+    groups = fuse(Lowering(program.instructions, layout).steps, outputs, layout)
+    places = Memory(program, layout, groups)
+    writer = _Writer(program, names, places)
     writer.open_banks()
     writer.make_fresh_arrays()
     writer.block(groups)
     for variable in outputs:
         writer.expose(variable)
 
-    reused = {*places.offsets, *(variable for variable, load in loads.items() if load.is_argument)}
+    reused = {*places.offsets, *program.inputs}
     borrowed = {variable for variable in outputs if variable.kind is np.ndarray and layout.root(variable) in reused}
     copies = Counter(map(layout.root, outputs))
     alone = {root for root in places.fresh if copies[root] == 1}
     unshared = {
         v for v in outputs if layout.root(v) in alone and layout.is_in_c_order(v) and v.size == layout.root(v).size
     }
-    return Body(writer.lines, borrowed, frozenset(places.old), frozenset(v for v in unshared if v.kind is np.ndarray))
+    lines = freeing(writer.lines, writer.named - {*outputs})
+    return Body(lines, borrowed, frozenset(places.old), frozenset(v for v in unshared if v.kind is np.ndarray))
 
 
 class _Writer:
-    def __init__(self, recording: Recording, places: Memory) -> None:
-        self.names, self.layout, self.memory = recording.inputs.names, places.layout, places
+    def __init__(self, program: Program, names: Namespace, places: Memory) -> None:
+        self.names, self.layout, self.memory = names, places.layout, places
         self.source = NumPySource(self.names, tuned=True)
-        self.in_python = {*recording.inputs.loads, *places.new, *places.fresh}
+        self.in_python = {*program.inputs, *program.reads.values(), *places.new, *places.fresh}
+        self.named: set[Variable] = set()  # All that it has given a name, in a loop too.
         self.lines: list[str] = []
 
     def open_banks(self) -> None:
@@ -72,6 +73,7 @@ class _Writer:
         if variable in self.in_python:
             return
         self.in_python.add(variable)
+        self.named.add(variable)
         if variable in self.layout.aliases and (instruction := self.layout.aliases[variable].instruction):
             for operand in instruction.variables:
                 self.expose(operand)
@@ -98,6 +100,7 @@ class _Writer:
         if call.instruction.is_view:  # Of scratch memory, perhaps, which will be reused.
             self.lines.append(f"{call.out.name} = {self.names.function(copy.deepcopy)}({call.out.name})")
         self.in_python.add(call.out)
+        self.named.add(call.out)
 
     def _repeat(self, group: Group) -> None:
         """A loop with a NumPy call in it goes round in Python."""

@@ -8,17 +8,15 @@ import numpy as np
 
 from minigrad import tree
 from minigrad.arrays import Array
-from minigrad.autograd.graph import Node
 from minigrad.autograd.leaves import Leaf
 from minigrad.autograd.tensor import Tensor, wrap
 from minigrad.autograd.views import Detached
 from minigrad.compiler.namespace import Code, Namespace, fits, is_true
-from minigrad.compiler.program import Variable, draw
-from minigrad.compiler.replay.loop import step_listings, with_bodies
-from minigrad.compiler.replay.source import Body, NumPySource
+from minigrad.compiler.program import Program, Variable, draw
+from minigrad.compiler.replay.source import Body, NumPySource, step_source
 from minigrad.compiler.trace.recording import Recording, ReturnedTensor
+from minigrad.compiler.trace.tracer import without_a_way_back
 from minigrad.errors import CompileError, raise_if_interruption
-from minigrad.ops.op import op
 from minigrad.state import STEPS_BETWEEN_TIDYING
 
 MISS: Any = object()  # A guard failed: this program is not for this call.
@@ -49,7 +47,7 @@ class Replay:
         recording, names = self.recording, self.names
         body = self._kernel_body() if kernels else self._numpy_body()
         shapes = [fits(v.name, v, names) for v in self.inputs.loads if v not in body.self_checked]
-        draws = any(each.function is draw or each.runs_users_code for each in with_bodies(recording.instructions))
+        draws = any(each.function is draw or each.runs_users_code for each in recording.program.all_instructions())
         lines = [
             "try:",
             f"    if not ({' and '.join(condition for condition, _ in self.conditions)}): return MISS",
@@ -72,7 +70,7 @@ class Replay:
         from minigrad.compiler.native.schedule import kernel_body
 
         try:
-            return kernel_body(self.recording)
+            return kernel_body(self.recording.program, self.names)
         except Exception as error:
             raise_if_interruption(error)
             if self._needs_kernels:
@@ -80,12 +78,12 @@ class Replay:
             return self._numpy_body()
 
     def _numpy_body(self) -> Body:
-        recording = self.recording
-        borrowed = {variable for variable, load in self.inputs.loads.items() if load.is_argument}
-        for instruction in recording.instructions:
+        program = self.recording.program
+        borrowed = set(program.inputs)
+        for instruction in program.instructions:
             if instruction.is_view and not borrowed.isdisjoint(instruction.variables):
                 borrowed.add(instruction.out)
-        return Body(NumPySource(self.names, tuned=True).body(recording.instructions, recording.outputs()), borrowed)
+        return Body(NumPySource(self.names, tuned=True).body(program), borrowed)
 
     def _ending(self, body: Body) -> list[str]:
         """The lines that write the state back and return the result."""
@@ -113,11 +111,11 @@ class Replay:
     def listing(self) -> str:
         """The program for a person to read."""
         recording, names = self.recording, Namespace()
-        body = NumPySource(names, tuned=False).body(recording.instructions, recording.outputs())
+        body = NumPySource(names, tuned=False).body(recording.program)
         body += [f"{each.path} = {names.code(each.value)}" for each in recording.writes if type(each.value) is not str]
         body.append(f"return {names.code(recording.bare_result())}")
         loads = [f"{v.name} = {load.path}  # {_type_of(v)}" for v, load in self.inputs.loads.items()]
-        steps = step_listings(recording.instructions, names)
+        steps = _step_listings(recording.program, names)
         arrays = [(name, value) for name, value in names.items() if type(value) is np.ndarray]
         constants = [f"# {name} is a constant, {_type_of(Variable(name, value))}" for name, value in arrays]
         return "\n".join([*loads, *constants, "", *steps, *body])
@@ -130,25 +128,20 @@ class Replay:
         return next((path for test, path in self.conditions + shapes if not is_true(test, scope)), "its state")
 
 
+def _step_listings(program: Program, names: Namespace) -> list[str]:
+    lines = []
+    for step in filter(None, (each.step for each in program.instructions)):
+        lines += [*_step_listings(step, names), *step_source(step, names.name(step), names, tuned=False), ""]
+    return lines
+
+
 def _type_of(variable: Variable) -> str:
     return variable.kind.__name__ if variable.weak else f"{variable.dtype}{list(variable.shape)}"
 
 
-@op
-def compiled_result(x: Array) -> Array:
-    return x
-
-
-def _no_way_back(g: Array, out: Array, *inputs: Array) -> Array:
-    raise CompileError("A compiled function keeps no graph. Compile the whole step, with the gradient taken inside it.")
-
-
-compiled_result.defvjp_joint(_no_way_back)
-
-
 def _with_unusable_graph(value: Array, *leaves: Leaf) -> Tensor:
-    """Eagerly this result would have a graph. Going back through it must fail, not give too small a gradient."""
-    return wrap(value, Node(compiled_result, [_NOWHERE, *leaves], [value] * (1 + len(leaves)), {}, value))
+    problem = "A compiled function keeps no graph. Compile the whole step, with the gradient taken inside it."
+    return without_a_way_back(value, [_NOWHERE, *leaves], CompileError, problem)
 
 
 def _former_view(value: Array) -> Tensor:

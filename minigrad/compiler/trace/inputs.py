@@ -62,21 +62,19 @@ class Table(StandIn):
 class Load(NamedTuple):
     expression: str
     path: str
-    is_argument: bool  # A bare array, which the caller may go on to change.
     strides: tuple[int, ...]
 
 
 class Inputs:
     """Makes Tracers for the arguments and the state, and notes how to fetch each on a later call."""
 
-    def __init__(self, trace: Trace, lists_are_data: bool, data_floats: set[int]) -> None:
-        self.data_floats = data_floats  # The ids of the Python floats that are not to be constants.
+    def __init__(self, trace: Trace, lists_are_data: bool, data_floats: frozenset[int]) -> None:
+        self.data_floats = data_floats
         self.names, self.trace, self.lists_are_data = Namespace(), trace, lists_are_data
         self.overlay = Overlay(self.names, self.state, self.require)
         self.captured = Captured(self.names, self.overlay.add_captured)
         self.loads: dict[Variable, Load] = {}
         self.conditions: list[tuple[str, str]] = []  # With the path of what each is about.
-        self.equal_counters: dict[str, Variable] = {}  # Expressions that are not loaded, as an earlier one was equal.
         self._counters: dict[int, Tracer] = {}
 
     def require(self, condition: str, path: str) -> None:
@@ -124,7 +122,7 @@ class Inputs:
         if isinstance(value, np.ndarray | np.generic) and kind in (np.ndarray, np.memmap, value.dtype.type):
             if kind is np.memmap or not value.dtype.isnative:
                 return self._converted(value, expression, path)
-            return self._tracer(value, expression, path, is_argument=True)
+            return self._tracer(value, expression, path)
         is_a_column = hasattr(kind, "iloc") or hasattr(kind, "null_count")
         if kind is list or is_a_column or (hasattr(kind, "schema") and column_names(value)):
             return self._table(value, expression, path)
@@ -152,14 +150,13 @@ class Inputs:
         self.require(f"type({expression}) is {self.names.name(type(value))}", path)
         return self._tracer(to_array(value), f"{self.names.name(to_array, 'to_array')}({expression})", path)
 
-    def _tracer(self, value: Any, expression: str, path: str, is_argument: bool = False) -> Tracer:
+    def _tracer(self, value: Any, expression: str, path: str) -> Tracer:
         if type(value) is int and value in self._counters:  # Step counts usually agree, and so share their work.
             tracer = self._counters[value]
-            self.equal_counters[expression] = tracer.variable
             self.require(f"{expression} == {self.loads[tracer.variable].expression}", path)
             return tracer
         variable = self.trace.variable(value, (re.findall(r"[A-Za-z]\w*", path) or ["x"])[-1] + "_")
-        self.loads[variable] = Load(expression, path, is_argument, getattr(value, "strides", ()))
+        self.loads[variable] = Load(expression, path, getattr(value, "strides", ()))
         tracer = Tracer(self.trace, variable, value, is_shared=True)
         if type(value) is int:
             self._counters[value] = tracer

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import operator
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,21 +16,21 @@ from minigrad.arrays import COMPLEX, FLOATS, Array, Function
 from minigrad.autograd import Tensor, as_tensor, is_grad_enabled
 from minigrad.autograd.gradients import rejoined, uses_only_our_rules
 from minigrad.autograd.graph import Node, ancestry, backpropagate, between, ranks
-from minigrad.autograd.journal import without_shared_writes
 from minigrad.autograd.leaves import Leaf
 from minigrad.autograd.tensor import wrap
 from minigrad.compiler.capture import hooks
-from minigrad.compiler.program import Variable, draw, without_dead_work
-from minigrad.compiler.replay.loop import Step, run_loop
-from minigrad.compiler.trace.tracer import Trace, Tracer, symbolic
-from minigrad.errors import CompileError, raise_if_interruption
+from minigrad.compiler.program import Program, Variable, draw, without_dead_work
+from minigrad.compiler.replay.source import run_loop
+from minigrad.compiler.trace.overlay import Overlay, Slot, form_of, slots
+from minigrad.compiler.trace.tracer import Trace, Tracer, innermost, symbolic, without_a_way_back
+from minigrad.errors import CompileError, ignoring_errors
 from minigrad.ops.op import op
 from minigrad.ops.operand import Unsaved, plain
 from minigrad.ops.outputs import Outputs, output, parts_of
 from minigrad.ops.stand_in import every_value
+from minigrad.state import postponed
 from minigrad.transforms.batched import levels_of, moved, open_levels, spread, with_levels
 from minigrad.transforms.reachable import is_an_iterator, reachable
-from minigrad.transforms.scan import unrolled
 
 
 @dataclass
@@ -37,6 +38,7 @@ class Body:
     """One step, as Tensors on Tracers. A loop's gradients are traced after it, in the same Trace."""
 
     trace: Trace
+    start: int  # The rank of the graph's newest node before it.
     first: int  # Where its own instructions start.
     carry: list[Tensor]
     xs: list[Tensor]
@@ -47,24 +49,122 @@ class Body:
     saved: list[Tensor]
 
 
-def scan(outer: Trace, step: Any, carry: list[Any], xs: list[Tensor], length: int) -> tuple[list[Any], list[Any]]:
-    """A step that cannot be traced once for all, as when it writes to a shared Tensor, is unrolled."""
-    if length == 1 or (before := hooks.unheard(_reachable_state, step.step)) is None:
-        return unrolled(step, carry, xs, length)
-    carry = [spread(leaf, levels=open_levels.get()) for leaf in carry]
+class NeedsUnrolling(CompileError):
+    """A gradient was taken through a loop that trains, which only its separate steps can give."""
+
+
+class Loop:
+    """Traces the step of a scan once. The state that the step writes, such as weights, rides in the carry."""
+
+    def __init__(self, overlay: Overlay, step: Any, carry: list[Tensor], xs: list[Tensor]) -> None:
+        self.overlay, self.outer, self.step, self.xs = overlay, innermost.get(), step, xs
+        self.carry = [spread(leaf, levels=open_levels.get()) for leaf in carry]
+        self.attributes: list[tuple[Any, str, Any]] = []  # Those that the step assigns to, with their values before it.
+        self.groups: list[list[Slot]] = []  # The slots that it changes. Those in a group stay equal, as step counts do.
+
+    def traced(self) -> Body | None:
+        """None if one step cannot stand for all, as when it creates an optimizer's state or branches on its x."""
+        if (before := hooks.unheard(_reachable_state, self.step.step)) is None:
+            return None
+        body, marks = None, [len(trace.instructions) for trace in self.outer.lineage]
+        with ignoring_errors():
+            for _ in range(3):  # The first trial shows what the step writes, and the next one carries that.
+                if (body := self._trial()) is not None:
+                    break
+                self._abandon(marks)
+        if hooks.unheard(_reachable_state, self.step.step) != before:
+            problem = "scan's step changes a variable outside itself. Put that in the carry, or return it."
+            self.outer.fail(CompileError(problem))
+        if body is None:
+            self._abandon(marks)
+        return body
+
+    def _abandon(self, marks: list[int]) -> None:
+        """A trial leaves the work that is the same in every step outside the loop."""
+        for trace, mark in zip(self.outer.lineage, marks):
+            for instruction in trace.instructions[mark:]:
+                instruction.is_abandoned = True
+
+    def _assign(self, values: Sequence[Any]) -> None:
+        """Give each group of slots its value."""
+        by_slot = {slot: value for group, value in zip(self.groups, values) for slot in group}
+        for instance, name, old in self.attributes:
+            leaves = iter([by_slot.get(slot, leaf) for slot, leaf in slots(instance, name, old).items()])
+            object.__setattr__(instance, name, tree.mapped(lambda _, leaves=leaves: next(leaves), old))  # type: ignore[misc]
+
+    def _trial(self) -> Body | None:
+        trace, start, is_recorded = Trace(self.outer), next(ranks), is_grad_enabled()
+        self.starts = [wrap(_leaves(self.attributes)[group[0]]) for group in self.groups]
+        with self.overlay.undoing_writes() as log:
+            carry = [_placeholder(trace, leaf, False, is_recorded) for leaf in self.carry]
+            xs = [_placeholder(trace, x, True, is_recorded and x.requires_grad) for x in self.xs]
+            state = [_placeholder(trace, each, False, False) for each in self.starts]
+            self._assign(list(map(plain, state)))
+            new, ys = _stepped(trace, self.step, carry, xs)
+            attributes = list(log.before.values())
+            after = [(instance, name, getattr(instance, name)) for instance, name, _ in attributes]
+        if [form_of(each[2]) for each in attributes] != [form_of(each[2]) for each in after]:
+            raise CompileError("The step changes the form of some state.")
+        earlier_group = {slot: number for number, group in enumerate(self.groups) for slot in group}
+        groups, old_leaves, new_leaves = defaultdict(list), _leaves(attributes), _leaves(after)
+        for slot, old in old_leaves.items():
+            if slot in earlier_group or _identity(old) != _identity(new_leaves[slot]):
+                groups[earlier_group.get(slot), _identity(old), _identity(new_leaves[slot])].append(slot)
+        if list(groups.values()) != self.groups:
+            self.attributes, self.groups = attributes, list(groups.values())
+            return None
+        new_state = [wrap(new_leaves[group[0]]) for group in self.groups]
+        return Body(trace, start, 0, [*carry, *state], xs, [], [*new, *new_state], ys, [])
+
+    @property
+    def trains(self) -> bool:
+        """Whether the step changes more than buffers."""
+        changed = {slot.owner for group in self.groups for slot in group}
+        owners = [instance for instance, _, _ in self.attributes if id(instance) in changed]
+        return not all(isinstance(each, Tensor) and not each.requires_grad for each in owners)
+
+    def results(self, body: Body, length: Any) -> list[Tensor] | None:
+        """The last carry and the stacked ys. None if the step's own backward pass would reach the steps before it."""
+        count, given = len(self.carry), [*self.carry, *self.starts, *self.xs]
+        if self.trains:
+            sources = [[x, new] for x, new in zip(given, body.new_carry)] + [[x] for x in self.xs]
+            for leaf, each in zip([*body.carry, *body.xs], sources):
+                if leaf._node and leaf._node.grad is not None and any(x.requires_grad for x in each):
+                    return None
+            outside = [x._node for x in given if x._node]
+            outside += [node for node in _ancestors([*body.new_carry, *body.ys]) if node.rank > body.start]
+            values = zip(_run(body, list(map(plain, given)), length, False), [*body.new_carry, *body.ys])
+            results = [
+                without_a_way_back(x, outside if like.requires_grad else [], NeedsUnrolling) for x, like in values
+            ]
+        else:
+            captured = _prepare_for_gradients(body, given)
+            results = list(map(as_tensor, _looped(body, [*given, *captured], length, is_reversed=False)))
+        self._assign(list(map(plain, results[count : len(body.carry)])))
+        return [*results[:count], *results[len(body.carry) :]]
+
+
+def _leaves(attributes: list[tuple[Any, str, Any]]) -> dict[Slot, Any]:
+    return {slot: leaf for each in attributes for slot, leaf in slots(*each).items()}
+
+
+def _identity(leaf: Any) -> object:
+    return (type(leaf), leaf) if type(leaf) in (int, float, str) else id(symbolic(leaf))
+
+
+def _stepped(trace: Trace, step: Function, carry: list[Tensor], xs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    token = postponed.set(tidying := list[Any]())
     try:
-        body, captured = _traced(Trace(outer), step, carry, xs)
-    except Exception as error:
-        raise_if_interruption(error)
-        body = None
-    if hooks.unheard(_reachable_state, step.step) != before:
-        outer.fail(CompileError("scan's step changes a variable outside itself. Put that in the carry, or return it."))
-    if body is None:
-        return unrolled(step, carry, xs, length)
-    if not any(each.requires_grad for each in (*carry, *xs, *captured)):
-        body.saved = []
-    results = list(map(as_tensor, _looped(body, [*carry, *xs, *captured], length, is_reversed=False)))
-    return results[: len(carry)], results[len(carry) :]
+        with trace:
+            new, ys = step(carry, xs)
+            for tidy, _ in tidying:  # Python cannot step in now and then. In a kernel this costs next to nothing.
+                tidy()
+            if trace.errors:
+                raise trace.errors[0][1]
+            # Each result gets a node of its own, even if it is just something that was captured.
+            return [spread(leaf, levels=levels_of(old)) for leaf, old in zip(new, carry)], [y.copy() for y in ys]
+    finally:
+        postponed.reset(token)
 
 
 def _reachable_state(step: Function) -> list[_Identity] | None:
@@ -86,8 +186,9 @@ class _Identity:
 
 def _placeholder(trace: Trace, like: Array, is_stacked: bool, requires_grad: bool) -> Tensor:
     levels, values = levels_of(like), every_value(plain(like))
-    example = np.asarray(getattr(values, "example", values))
-    example = np.array(example.take(0, len(levels)) if is_stacked else example, order="C")[()]
+    example: Any = getattr(values, "example", values)
+    if type(example) not in (int, float):
+        example = np.array(example.take(0, len(levels)) if is_stacked else example, order="C")[()]
     values = with_levels(Tracer(trace, trace.variable(example), example, is_shared=True), levels)
     return _leaf(values) if requires_grad and values.dtype in FLOATS | COMPLEX else wrap(values)
 
@@ -99,27 +200,20 @@ def _leaf(values: Array) -> Any:
     return tensor
 
 
-def _traced(
-    trace: Trace, step: Function, given_carry: list[Tensor], given_xs: list[Tensor]
-) -> tuple[Body, list[Tensor]]:
-    start, is_recorded = next(ranks), is_grad_enabled()
-    carry = [_placeholder(trace, leaf, False, is_recorded) for leaf in given_carry]
-    xs = [_placeholder(trace, x, True, is_recorded and x.requires_grad) for x in given_xs]
-    with trace:
-        new, ys = without_shared_writes(lambda: step(carry, xs))
-        if trace.errors:
-            raise trace.errors[0][1]
-        # Each result gets a node of its own, even if it is just something that was captured.
-        new, ys = [spread(leaf, levels=levels_of(old)) for leaf, old in zip(new, carry)], [y.copy() for y in ys]
-    leaves, captured = _cut_loose([each._node for each in (*new, *ys) if each._node], trace, start)
+def _prepare_for_gradients(body: Body, given: list[Tensor]) -> list[Tensor]:
+    """Returns the recorded Tensors that the step uses from outside."""
+    roots = [each._node for each in (*body.new_carry, *body.ys) if each._node]
+    body.captured, captured = _cut_loose(roots, body.trace, body.start)
     # A carry such as a clock may never meet anything that needs a gradient.
-    sources = [_ancestors([leaf]) for leaf in new]
-    active = {x._node for x in (*xs, *leaves, *(a for a, b in zip(carry, given_carry) if b.requires_grad))}
-    for _ in carry:
-        active |= {leaf._node for leaf, nodes in zip(carry, sources) if not active.isdisjoint(nodes)}
-    for leaf in carry:
+    sources = [_ancestors([leaf]) for leaf in body.new_carry]
+    active = {x._node for x in (*body.xs, *body.captured, *(a for a, b in zip(body.carry, given) if b.requires_grad))}
+    for _ in body.carry:
+        active |= {leaf._node for leaf, nodes in zip(body.carry, sources) if not active.isdisjoint(nodes)}
+    for leaf in body.carry:
         leaf.requires_grad = leaf.requires_grad and leaf._node in active
-    return Body(trace, 0, carry, xs, leaves, new, ys, [*carry, *_unrepeatable(trace, 0)]), captured
+    if any(each.requires_grad for each in (*given, *captured)):
+        body.saved = [*body.carry, *_unrepeatable(body.trace, 0)]
+    return captured
 
 
 def _unrepeatable(trace: Trace, first: int) -> list[Tensor]:
@@ -167,6 +261,11 @@ def _looped(body: Body, inputs: Sequence[Array], length: int, is_reversed: bool)
 @op(complex=True)
 def loop(*inputs: Array, body: Body, length: int, is_reversed: bool) -> Outputs:
     """The inputs are the carry, the xs and what is captured. The outputs are the carry, the ys and what is saved."""
+    return Outputs(dict(enumerate(_run(body, inputs, length, is_reversed))))
+
+
+def _run(body: Body, inputs: Sequence[Array], length: Any, is_reversed: bool) -> list[Array]:
+    """Write the loop down as one instruction."""
     count, stacked = len(body.carry), [*body.ys, *body.saved]
     given = [symbolic(every_value(plain(each))) for each in (*body.carry, *body.xs)]
     results = [body.trace.written(every_value(plain(each))) for each in (*body.new_carry, *stacked)]
@@ -174,14 +273,34 @@ def loop(*inputs: Array, body: Body, length: int, is_reversed: bool) -> Outputs:
     used = tree.leaves([results, *[each.variables for each in instructions]], Variable)
     free = [variable for variable in dict.fromkeys(used) if variable in body.trace.free]
 
-    step = Step(instructions, [*given, *free], results, count)
+    step = Program(
+        [*given[count:], *free],
+        instructions,
+        results[count:],
+        dict(enumerate(given[:count])),
+        dict(enumerate(results[:count])),
+    )
     xs = [moved(every_value(x), len(levels_of(x)), 0) for x in inputs[count : len(given)]]
     arguments = tuple(map(every_value, inputs[:count])), tuple(xs), tuple([body.trace.free[each] for each in free])
-    values = body.trace.outer.record(run_loop, (step, length, is_reversed, *arguments), {})  # type: ignore[union-attr]
+    guess = _guess(body, len(xs[0]) if xs else length)
+    values = body.trace.lineage[-2].record(run_loop, (step, length, is_reversed, *arguments), {}, guess=guess)
     parts = [with_levels(value, levels_of(like)) for value, like in zip(values, body.carry)]
     for value, levels in zip(values[count:], map(levels_of, stacked)):
         parts.append(with_levels(moved(value, 0, len(levels)), levels))
-    return Outputs(dict(enumerate(parts)))
+    return parts
+
+
+def _guess(body: Body, length: int) -> tuple[Array, ...] | None:
+    """Results of the right form, as if every step were the first. To run a long loop in NumPy would take too long."""
+    root = body.trace.lineage[0]
+    if root.runs_loops:
+        return None
+    root.has_guesses = True
+    examples = [
+        getattr(x, "example", x) for x in map(every_value, map(plain, (*body.new_carry, *body.ys, *body.saved)))
+    ]
+    carry = [x if type(x) in (int, float) else np.array(x, order="C")[()] for x in examples[: len(body.carry)]]
+    return (*carry, *(np.repeat(np.asarray(y)[None], length, 0) for y in examples[len(carry) :]))
 
 
 def _loop_rule(g: Outputs, out: Any, *inputs: Array, body: Body, length: int, is_reversed: bool) -> list[Array]:
@@ -208,7 +327,7 @@ def _loop_rule(g: Outputs, out: Any, *inputs: Array, body: Body, length: int, is
         new = [*found[: len(floats)], *map(operator.add, carry[len(floats) :], found[len(floats) :])]
         new = [spread(leaf, levels=levels_of(old)) for leaf, old in zip(new, carry)]
     xs, saved = [*body.xs, *body.saved, *g_of_ys], [*carry, *_unrepeatable(trace, first)] if is_recorded else []
-    backwards = Body(trace, first, carry, xs, body.captured, new, found[len(carry) :], saved)
+    backwards = Body(trace, body.start, first, carry, xs, body.captured, new, found[len(carry) :], saved)
 
     kept = [output(out, position=count + len(body.ys) + i) for i in range(len(body.saved))]
     given_xs = [*inputs[count:first_captured], *kept, *given_g]

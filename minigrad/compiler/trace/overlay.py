@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import contextlib
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,12 +13,35 @@ from minigrad.autograd.leaves import Leaf
 from minigrad.autograd.views import View, base_of
 from minigrad.compiler.capture import hooks
 from minigrad.compiler.namespace import Namespace
+from minigrad.compiler.program import Variable
 from minigrad.compiler.trace.tracer import symbolic
 from minigrad.errors import CompileError
 from minigrad.state import Stateful
 
 _SHARED = "It writes into a Tensor that is, or has, a view made outside. Use a .copy() for the view."
 _NEW_NODE = "It sets requires_grad, or stores a graph. Store t.detach(), or do it outside."
+
+
+class Slot(NamedTuple):
+    """One array or number of state: `owner.attribute[key][key]...`."""
+
+    owner: int  # Its id.
+    attribute: str
+    keys: tree.Path
+
+
+def slots(owner: object, attribute: str, value: Any) -> dict[Slot, Any]:
+    """The leaves of an attribute's value, in order."""
+    found = tree.walk(value, tree.branches)
+    return {Slot(id(owner), attribute, keys): leaf for keys, leaf in found if not tree.is_container(leaf)}
+
+
+@dataclass
+class WriteLog:
+    """What the step of a loop assigns to, in objects that were there before it."""
+
+    before: dict[tuple[int, str], tuple[Any, str, Any]] = field(default_factory=dict)  # The object, name and old value.
+    made: set[int] = field(default_factory=set)
 
 
 class Write(NamedTuple):
@@ -39,6 +63,10 @@ class Owner:
     values: dict[str, Any] = field(default_factory=dict)
     as_read: dict[str, Any] = field(default_factory=dict)
 
+    def has_changed(self, name: str) -> bool:
+        now, before = tree.mapped(symbolic, self.values[name]), self.as_read.get(name, hooks.ABSENT)
+        return bool(tree.mapped(id, now) != tree.mapped(id, before))
+
 
 class Overlay:
     def __init__(
@@ -47,6 +75,7 @@ class Overlay:
         self.names, self._traced, self._require = names, traced, require
         self.owners: dict[int, Owner] = {}
         self._made: set[int] = set()  # The objects that the function has made itself.
+        self._logs: list[WriteLog] = []
 
     def add_captured(self, instance: Stateful, path: str) -> None:
         name = self.names.name(instance, "t" if isinstance(instance, Tensor) else "c")
@@ -79,10 +108,8 @@ class Overlay:
     def get_real(self, instance: Any, name: str, real: Callable[[Any], Any]) -> Any:
         """For an op that runs as one call. A program writes state only at its end, so that op sees the old values."""
         owner = self.owners.get(id(instance))
-        if owner is not None and name in owner.values:
-            now, before = tree.mapped(symbolic, owner.values[name]), owner.as_read.get(name, hooks.ABSENT)
-            if tree.mapped(id, now) != tree.mapped(id, before):
-                raise CompileError(f"An op reads {owner.path} after the function has changed it. Pass it as an input.")
+        if owner is not None and name in owner.values and owner.has_changed(name):
+            raise CompileError(f"An op reads {owner.path} after the function has changed it. Pass it as an input.")
         return real(instance)
 
     def _first_read(self, owner: Owner, name: str, value: Any) -> Any:
@@ -101,6 +128,12 @@ class Overlay:
         return value
 
     def set(self, instance: Any, name: str, value: Any, hook: hooks.StateHook) -> None:
+        for log in self._logs:
+            if id(instance) not in log.made and (id(instance), name) not in log.before:
+                try:
+                    log.before[id(instance), name] = instance, name, self.get(instance, name, hook.real)
+                except AttributeError:
+                    log.made.add(id(instance))
         if (owner := self.owners.get(id(instance))) is not None:
             if name == "_node":  # nn.functional_call changes it for a while. `writes` sees that it is put back.
                 self.get(instance, name, hook.real)
@@ -117,20 +150,38 @@ class Overlay:
                 raise CompileError(_SHARED)
         hook.set_real(instance, value)
 
+    @contextlib.contextmanager
+    def undoing_writes(self) -> Iterator[WriteLog]:
+        self._logs.append(log := WriteLog())
+        try:
+            yield log
+        finally:
+            self._logs.pop()
+            for instance, name, value in log.before.values():
+                object.__setattr__(instance, name, value)
+
+    def state(self) -> tuple[dict[Hashable, Variable], dict[Hashable, Any]]:
+        """The slots that the function has read, and those that it has written."""
+        reads: dict[Any, Any] = {}
+        writes: dict[Any, Any] = {}
+        for owner in self.owners.values():
+            for name, value in owner.values.items():
+                reads |= slots(owner.instance, name, owner.as_read.get(name))
+                writes |= slots(owner.instance, name, tree.mapped(symbolic, value)) if owner.has_changed(name) else {}
+        return {slot: value for slot, value in reads.items() if type(value) is Variable}, writes
+
     def writes(self) -> Iterator[Write]:
         """What the function has changed."""
         for owner in self.owners.values():
-            for name, value in owner.values.items():
-                new, old = tree.mapped(symbolic, value), owner.as_read.get(name, hooks.ABSENT)
-                if tree.mapped(id, new) == tree.mapped(id, old):
-                    continue
+            for name in filter(owner.has_changed, owner.values):
+                new, old = tree.mapped(symbolic, owner.values[name]), owner.as_read.get(name, hooks.ABSENT)
                 if name == "_node":
                     raise CompileError(_NEW_NODE)
                 target = expression = f"{owner.expression}.{name}"
                 if not isinstance(owner.instance, Tensor | Leaf):
                     target = f"{self.names.name(vars(owner.instance))}[{name!r}]"
                 path = owner.path if name == "_storage" else f"{owner.path}.{name}"
-                yield Write(expression, target, path, new, old is hooks.ABSENT or _form(old) == _form(new))
+                yield Write(expression, target, path, new, old is hooks.ABSENT or form_of(old) == form_of(new))
 
     def guard_aliasing(self, writes: list[Write]) -> None:
         """A later call must have the same Tensors in common, and nothing that is written may have an outside view."""
@@ -150,8 +201,11 @@ class Overlay:
                 self._require(f"id({names.name(base_of)}({view.expression})) not in ({bases})", view.path)
 
 
-def _form(value: Any) -> Any:
+def form_of(value: Any) -> Any:
+    """What a program for this value takes for granted: its structure, shapes and dtypes, and all that is no number."""
+
     def of_leaf(leaf: Any) -> Any:
+        leaf = Variable("", leaf) if type(leaf) in (int, float) else symbolic(leaf)
         return (leaf.shape, leaf.dtype, getattr(leaf, "weak", False)) if hasattr(leaf, "shape") else leaf
 
     return tree.mapped(of_leaf, value)

@@ -6,8 +6,8 @@ import contextvars
 import os
 import traceback
 import types
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from minigrad.autograd.mode import recording
 from minigrad.autograd.views import View
 from minigrad.compiler.capture import hooks
 from minigrad.compiler.namespace import Code
-from minigrad.compiler.program import CheckFailed, Instruction, Variable, without_dead_work
+from minigrad.compiler.program import CheckFailed, Program, Variable, without_dead_work
 from minigrad.compiler.trace import loops
 from minigrad.compiler.trace.inputs import Inputs
 from minigrad.compiler.trace.overlay import Write
@@ -31,6 +31,7 @@ from minigrad.ops.guard import Guarded
 from minigrad.ops.op import Op
 from minigrad.ops.operand import Operand
 from minigrad.ops.stand_in import tracing, uses_stand_ins
+from minigrad.optim import Optimizer
 from minigrad.randomness import drawing_from
 from minigrad.state import Snapshot, postponed, uninterrupted, with_parts
 from minigrad.transforms.batched import Batched
@@ -48,7 +49,7 @@ class ReturnedTensor:
 class Recording:
     inputs: Inputs
     failure: BaseException | None = None
-    instructions: list[Instruction] = field(default_factory=list)
+    program: Program = field(init=False)
     writes: list[Write] = field(default_factory=list)
     tidying: list[tuple[Function, Any]] = field(default_factory=list)  # What `tidy_now_and_then` was given.
     result: Any = None
@@ -58,20 +59,8 @@ class Recording:
         """Whether the state that it leaves has the form of the state that it takes."""
         return all(write.keeps_form for write in self.writes)
 
-    def state_variables(self) -> list[Variable]:
-        return tree.leaves([write.value for write in self.writes], Variable)
-
-    def outputs(self) -> list[Variable]:
-        """The variables that are written or returned."""
-        return self.state_variables() + tree.leaves((self.bare_result(), self.tidying), Variable)
-
     def bare_result(self) -> Any:
         return tree.mapped(lambda value: value.value if type(value) is ReturnedTensor else value, self.result)
-
-    def written_expressions(self) -> Iterator[tuple[str, Any]]:
-        for write in self.writes:
-            for keys, value in tree.walk(write.value, tree.branches):
-                yield write.expression + tree.subscripts(keys), value
 
     def snapshot(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Snapshot:
         """The state that a call with these arguments can change."""
@@ -95,27 +84,32 @@ class Recording:
 _MOST_UNTRACEABLE = 64
 
 
-def record(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recording:
-    untraceable: list[Function] = []
+@dataclass(frozen=True)
+class _Choices:
+    """How to trace. The defaults suit most functions, and `_Session.next_choices` has the rest."""
 
-    def attempt(lists_are_data: bool, data_floats: set[int]) -> _Session:
-        """If a user's op stands in the way, try again with that op as one call."""
-        attempts = [_attempt(function, _Session(lists_are_data, data_floats, untraceable, args, kwargs))]
-        while culprits := attempts[-1].culprits():
-            untraceable.extend(culprits)
-            attempts.append(_attempt(function, _Session(lists_are_data, data_floats, untraceable, args, kwargs)))
-            for earlier in attempts[:-1]:  # Only these saw what the op changes, so only they can undo it.
+    runs_loops: bool = False
+    unrolls_training: bool = False
+    lists_are_data: bool = True
+    data_floats: frozenset[int] = frozenset()  # The ids of the Python floats that are not to be constants.
+    untraceable: tuple[Function, ...] = ()  # The functions of users' ops that are to run as one call.
+
+
+def record(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], runs_loops: bool = False) -> Recording:
+    def best_attempt(choices: _Choices | None) -> _Session:
+        attempts: list[_Session] = []
+        while choices is not None:
+            attempts.append(_attempt(function, _Session(choices, args, kwargs)))
+            for earlier in attempts[:-1]:  # Only these saw what an untraceable op changes, so only they can undo it.
                 earlier.close()
+            choices = attempts[-1].next_choices()
         attempts[-1].finish()
         return attempts[-1]
 
-    session = attempt(True, set())
-    failure = session.outcome.failure
-    if failure is not None and not isinstance(failure, CheckFailed) and session.has_lists:
-        session = attempt(False, set())  # A list of numbers may be meant as a shape.
+    session = best_attempt(_Choices(runs_loops))
     # A float is a constant, unless it turns out to be differentiated.
     if floats := session.differentiated & set(map(id, tree.leaves((args, kwargs), float))):
-        again = attempt(session.inputs.lists_are_data, floats)
+        again = best_attempt(replace(session.choices, data_floats=frozenset(floats)))
         session = again if again.outcome.failure is None else session
     return session.outcome
 
@@ -134,21 +128,13 @@ def _attempt(function: Function, session: _Session) -> _Session:
 class _Session:
     """One attempt at tracing. It listens to the hooks, and passes on what they report."""
 
-    def __init__(
-        self,
-        lists_are_data: bool,
-        data_floats: set[int],
-        untraceable: list[Function],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> None:
-        self.trace, self.args, self.kwargs = Trace(), args, kwargs
-        self.inputs = Inputs(self.trace, lists_are_data, data_floats)
+    def __init__(self, choices: _Choices, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.choices, self.args, self.kwargs = choices, args, kwargs
+        self.trace = Trace(runs_loops=choices.runs_loops)
+        self.inputs = Inputs(self.trace, choices.lists_are_data, choices.data_floats)
         self.outcome = Recording(self.inputs)
-        self.has_lists = any(type(value) is list for _, value in tree.walk((args, kwargs), tree.branches))
         self.changed: list[str] = []
         self.differentiated: set[int] = set()
-        self._untraceable = untraceable
         self._entered: list[Function] = []  # The functions of users' ops that it has traced into.
         self._failed: list[Function] = []
 
@@ -157,7 +143,7 @@ class _Session:
         function = hooks.unheard(getattr, guarded, "function")
         if tree.leaves(args, Operand):  # A rule that is differentiated again must be traced.
             return guarded.run(args, settings)
-        if function in self._untraceable:
+        if function in self.choices.untraceable:
             for batch in tree.leaves((args, settings), Batched):
                 return batch.handle(guarded, args, settings)
             return innermost.get().record(guarded, args, settings)
@@ -171,19 +157,30 @@ class _Session:
         self._failed += [function] * (len(self.trace.errors) > errors)  # It caught a refusal, and went on.
         return result
 
-    def culprits(self) -> list[Function]:
-        """The users' ops that may be why this attempt came to nothing."""
-        if len(self._untraceable) > _MOST_UNTRACEABLE:
-            return []
-        if self.outcome.failure and self._failed:
-            return self._failed[:1]
-        return self._entered if self.changed or isinstance(self.outcome.failure, CompileError) else []
+    def next_choices(self) -> _Choices | None:
+        """Another way to trace, if this attempt came to nothing and there is one."""
+        choices, failure = self.choices, self.outcome.failure
+        if failure is None and not self.changed:
+            return None
+        if isinstance(failure, loops.NeedsUnrolling):
+            return replace(choices, unrolls_training=True)
+        if failure is not None and self.trace.has_guesses:
+            return replace(choices, runs_loops=True)
+        suspects = self._failed[:1] or (self._entered if self.changed or isinstance(failure, CompileError) else [])
+        if suspects and len(choices.untraceable) < _MOST_UNTRACEABLE:
+            return replace(choices, untraceable=(*choices.untraceable, *suspects))
+        has_lists = any(type(value) is list for _, value in tree.walk((self.args, self.kwargs), tree.branches))
+        if has_lists and choices.lists_are_data and not (self.changed or isinstance(failure, CheckFailed)):
+            return replace(choices, lists_are_data=False, untraceable=())  # A list of numbers may be meant as a shape.
+        return None
 
     def note_differentiated(self, numbers: list[float]) -> None:
         self.differentiated.update(map(id, numbers))
 
-    def scan(self, step: Any, carry: list[Any], xs: list[Tensor], length: int) -> tuple[list[Any], list[Any]]:
-        return loops.scan(innermost.get(), step, carry, xs, length)
+    def loop(self, step: Any, carry: list[Tensor], xs: list[Tensor], length: Any) -> list[Tensor] | None:
+        loop = loops.Loop(self.inputs.overlay, step, carry, xs)
+        body = loop.traced()
+        return None if body is None or (loop.trains and self.choices.unrolls_training) else loop.results(body, length)
 
     # `tracing` is off while an instruction runs on real arrays, as it will in the program.
 
@@ -243,7 +240,7 @@ class _Session:
 
     def _guard_surroundings(self, function: Function) -> None:
         captured, names = self.inputs.captured, self.inputs.names
-        for kind in (Tensor, Leaf):
+        for kind in (Tensor, Leaf, Optimizer):
             hooks.intercept_state(kind)
         captured.require(f"{names.name(recording)}.get() is {recording.get()}", "the gradient mode")
         # NumPy's dispatch reaches users' ops without the function's naming them.
@@ -279,13 +276,17 @@ class _Session:
 
     def finish(self) -> None:
         outcome, inputs = self.outcome, self.inputs
-        for owner in inputs.overlay.owners.values():
-            owner.values.clear()
-            owner.instance = owner.instance if owner.is_captured else None
         if self.changed:
             raise CompileError(
                 f"Cannot compile this function: it changes {self.changed[0]}, and a program would do that only once. "
                 "Do that outside the function, or keep the value in a Tensor and assign into it: t[...] = new."
             )
         if outcome.failure is None:
-            outcome.instructions = without_dead_work(self.trace.instructions, outcome.outputs())
+            reads, writes = inputs.overlay.state()
+            arguments = list(inputs.loads.keys() - reads.values())
+            outputs = tree.leaves((outcome.bare_result(), outcome.tidying), Variable)
+            outcome.program = program = Program(arguments, self.trace.instructions, outputs, reads, writes)
+            program.instructions = without_dead_work(program.instructions, program.results)
+        for owner in inputs.overlay.owners.values():
+            owner.values.clear()
+            owner.instance = owner.instance if owner.is_captured else None

@@ -10,7 +10,8 @@ import itertools
 import operator
 import sys
 import traceback
-from collections.abc import Hashable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import copy_context
 from types import FrameType
 from typing import Any, NoReturn
@@ -19,14 +20,17 @@ import numpy as np
 
 from minigrad import tree
 from minigrad.arrays import Array, Function, Settings, read_only
+from minigrad.autograd.graph import Node
+from minigrad.autograd.tensor import Tensor, wrap
 from minigrad.compiler.program import VIEWS, Instruction, Variable, check, draw
-from minigrad.compiler.replay.loop import run_loop
-from minigrad.errors import CompileError, UnknownValueError
-from minigrad.ops import facade
+from minigrad.errors import CompileError, UnknownValueError, ignoring_errors
+from minigrad.ops import facade, queries
 from minigrad.ops.facade import OPERATORS, WRITE_ADVICE, ArrayFacade
-from minigrad.ops.guard import Guarded
-from minigrad.ops.index import masked
-from minigrad.ops.operand import Operand, plain
+from minigrad.ops.guard import Guarded, is_ours
+from minigrad.ops.index import as_index, masked
+from minigrad.ops.op import op
+from minigrad.ops.operand import Operand, as_array, plain
+from minigrad.ops.registry import NUMPY_FUNCTIONS
 from minigrad.ops.stand_in import tracing
 from minigrad.randomness import NOT_DRAWS, drawing_from, generator
 from minigrad.threads import ThreadVar
@@ -42,25 +46,27 @@ _FIXED_SHAPE |= {np.asarray}
 _MAY_BE_VIEWS = {facade.reshape, np.reshape, np.ravel, np.ascontiguousarray, np.asfortranarray}
 _KEPT = "A value from an earlier trace, or from inside a scan, was kept. Return results rather than storing them."
 
+_expanding: ThreadVar[tuple[Function, ...]] = ThreadVar(())  # Our version of one of these may call NumPy's.
 innermost: ThreadVar[Trace] = ThreadVar(None)  # type: ignore[arg-type]
 
 
 class Trace:
     """The instructions so far. The step of a scan has a Trace of its own, which is open inside a `with` block."""
 
-    def __init__(self, outer: Trace | None = None) -> None:
+    def __init__(self, outer: Trace | None = None, runs_loops: bool = False) -> None:
         self.instructions: list[Instruction] = []
-        self.outer = outer
+        self.runs_loops = runs_loops
         self.lineage: tuple[Trace, ...] = (*outer.lineage, self) if outer else (self,)
         self.free: dict[Variable, Tracer] = {}  # What it uses from the traces around it.
         # The real one is drawn from when the program runs.
         self.generator: Any = copy.deepcopy(outer.generator if outer else generator())
         self.is_open, self.reads_memory_order = outer is None, False
+        self.has_guesses = False  # Whether some values are not this call's real ones, as a loop was not run.
         # Errors that no op recovered from. If the function returns all the same, it caught one and took a detour.
         self.errors: list[tuple[int, Exception]] = []
         self._draws: list[tuple[Instruction, list[FrameType]]] = []
         self._numbers: Iterator[int] = outer._numbers if outer else itertools.count(1)
-        self._seen: dict[Hashable, tuple[Variable, Any]] = {}
+        self._seen: dict[Hashable, tuple[Instruction, Callable[[], Any]]] = {}  # So that a call is written only once.
 
     def __enter__(self) -> None:
         self._token, self.is_open = innermost.set(self), True
@@ -82,13 +88,21 @@ class Trace:
             self.free[argument.variable] = Tracer(argument.trace, argument.variable, argument.example)
         return argument.variable
 
-    def record(self, function: Function, args: Sequence[Any], options: Settings, *, fixed_shape: bool = False) -> Any:
-        """Make the call on the real values, write it down, and return Tracers for its results."""
+    def record(
+        self,
+        function: Function,
+        args: Sequence[Any],
+        options: Settings,
+        *,
+        fixed_shape: bool = False,
+        guess: Any = None,
+    ) -> Any:
+        """Make the call on the real values, or take a guess at its result. Write it down, and return Tracers."""
         given = tree.mapped(plain, (tuple(args), options))
         tracers: list[Tracer] = tree.leaves(given, Tracer)
         for tracer in tracers:  # Work that does not change from step to step stays outside a scan.
             if len(tracer.trace.lineage) > len(self.lineage):
-                return tracer.trace.record(function, args, options, fixed_shape=fixed_shape)
+                return tracer.trace.record(function, args, options, fixed_shape=fixed_shape, guess=guess)
         if not self.is_open:
             raise CompileError(_KEPT)
         self.lineage[0].reads_memory_order |= function in (np.ravel, np.reshape)  # They may have order="K" or "A".
@@ -98,26 +112,33 @@ class Trace:
         is_numpys = str(getattr(function, "__module__", "")).startswith("numpy") and not isinstance(function, Guarded)
         is_pure = function is not draw and (fixed_shape or is_numpys)
         key = (function, repr(tree.mapped(_identity, written))) if is_pure else object()
-        if key not in self._seen:
-            value = self._really_call(function, *given)
+        instruction, reference = self._seen.get(key, (None, lambda: None))
+        if (value := reference()) is None:
+            value = self._really_call(function, *given) if guess is None else guess
+        if instruction is None or instruction.is_abandoned:
             is_view = function in _MAY_BE_VIEWS or any(_overlap(value, tracer.example) for tracer in tracers)
-            out = self.variable(value)
-            self.instructions.append(Instruction(function, written[0], written[1], out, is_view, not fixed_shape))
-            self._seen[key] = out, value
+            instruction = Instruction(function, written[0], written[1], self.variable(value), is_view, not fixed_shape)
+            self.instructions.append(instruction)
             if function is draw:
-                callers = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
-                self._draws.append((self.instructions[-1], callers))
-        return self._traced(*self._seen[key], tracers, function)
+                self._draws.append((instruction, [frame for frame, _ in traceback.walk_stack(sys._getframe())]))
+        if is_pure:  # Only weakly, so that tracing needs no more memory than the function does.
+            self._seen[key] = instruction, weakref.ref(value) if type(value) is np.ndarray else lambda: value
+        return self._traced(instruction, value, tracers)
 
     def _really_call(self, function: Function, args: Sequence[Any], options: Settings) -> Any:
         if not {"raise", "call", "log"}.isdisjoint(np.geterr().values()):
             self.fail(CompileError("A program cannot raise on floating-point errors. Put np.errstate around the call."))
+        has_guesses = self.lineage[0].has_guesses
+        if has_guesses and function is check:
+            return True
+        if has_guesses and isinstance(function, Guarded):
+            self.fail(CompileError("A user's op must not be called on a guess."))
         args, options = tree.mapped(lambda arg: read_only(arg.example) if type(arg) is Tracer else arg, (args, options))
 
         def call() -> Any:
             tracing.set(None)
             open_levels.set(())
-            with drawing_from(self.generator):
+            with drawing_from(self.generator), np.errstate(all="ignore" if has_guesses else None):
                 return function(*args, **options)
 
         try:
@@ -141,7 +162,8 @@ class Trace:
             if any(frame in failed for frame in frames):
                 vars(instruction).update(function=np.zeros, args=(instruction.out.shape,), options={}, variables=[])
 
-    def _traced(self, variable: Variable, value: Any, sources: list[Tracer], function: Function) -> Any:
+    def _traced(self, instruction: Instruction, value: Any, sources: list[Tracer]) -> Any:
+        variable, function = instruction.out, instruction.function
         if variable.weak or variable.is_array:
             result = Tracer(self, variable, value)
             for source in sources:
@@ -151,13 +173,22 @@ class Trace:
         if tree.is_container(value):
             whole, keys = Tracer(self, variable, value), _keys(value)
             items = [self.record(operator.getitem, (whole, key), {}) for key in keys]
-            if function is not run_loop:
+            if not instruction.step:
                 self.record(check, (self.record(has_keys, (whole, keys), {}),), {})
             return tree.rebuilt(value, items)
         if value is None:
             self.record(check, (self.record(operator.is_, (Tracer(self, variable, value), None), {}),), {})
             return None
         self.fail(UnknownValueError(f"A call returned a {type(value).__name__}, and only arrays can be traced."))
+
+
+def _composed(function: Function) -> Function | None:
+    """A call on a bare array is broken into the same few calls as it is on a Tensor, which kernels know."""
+    if isinstance(ufunc := getattr(function, "__self__", None), np.ufunc) and function.__name__ == "outer":
+        return lambda a, b: ufunc(as_array(a)[..., *[None] * np.ndim(b)], as_array(b))
+    ours = None if isinstance(function, np.ufunc) else NUMPY_FUNCTIONS.get(function)
+    is_known = function is np.broadcast_to or function in queries.QUERIES or function in _expanding.get()
+    return ours if ours and is_ours(ours) and not is_known else None
 
 
 def _overlap(a: Any, b: Any) -> bool:
@@ -206,9 +237,25 @@ class Tracer(ArrayFacade):
     def handle(self, function: Function, args: Sequence[Any], options: Settings) -> Any:
         for batch in tree.leaves((args, options), Batched):  # A batch holds Tracers, and not the other way round.
             return batch.handle(function, args, options)
+        if (composed := _composed(function)) and (result := self._try(composed, function, args, options)) is not None:
+            return result
+        if function is operator.getitem:
+            args = args[0], as_index(args[1])
         if function is operator.pow and type(args[1]) is int and args[1] == 2 and self.variable.dtype.kind == "f":
             function, args = operator.mul, (self, self)
         return self.trace.record(function, args, options, fixed_shape=function is np.where and len(args) == 3)
+
+    def _try(self, composed: Function, function: Function, args: Sequence[Any], options: Settings) -> Any:
+        """None if our version does not take these arguments. NumPy's own is then written down."""
+        root, token = self.trace.lineage[0], _expanding.set((*_expanding.get(), function))
+        count = len(root.errors)
+        try:
+            with ignoring_errors():
+                return composed(*args, **options)
+            del root.errors[count:]
+            return None
+        finally:
+            _expanding.reset(token)
 
     def refuse(self, action: str) -> NoReturn:
         rewrite = _REWRITES.get(action, "Return the value and read it outside, or choose with np.where.")
@@ -253,3 +300,21 @@ class Tracer(ArrayFacade):
         """Whoever asks may act on the answer, so later calls must lay their inputs out as this one did."""
         self.trace.lineage[0].reads_memory_order = True
         return self.example.flags
+
+
+@op
+def compiled_result(x: Array) -> Array:
+    return x
+
+
+def _no_way_back(g: Array, out: Array, *inputs: Array, error: type[Exception], problem: str) -> Array:
+    raise error(problem)
+
+
+compiled_result.defvjp_joint(_no_way_back)
+
+
+def without_a_way_back(value: Array, parents: list[Node], error: type[Exception], problem: str = "") -> Tensor:
+    """Eagerly this would lead to those nodes. Going back through it must fail, not give too small a gradient."""
+    settings = {"error": error, "problem": problem}
+    return wrap(value, Node(compiled_result, parents, [value] * len(parents), settings, value) if parents else None)
