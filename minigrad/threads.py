@@ -19,6 +19,7 @@ class ThreadVar(Generic[T]):
     def __init__(self, default: T) -> None:
         self._default = default
         self._variable: ContextVar[tuple[object, T] | None] = ContextVar("minigrad", default=None)
+        self.peek = self._variable.get  # Quicker than `get`. None means that it is at its default.
 
     def get(self) -> T:
         held = self._variable.get()

@@ -7,11 +7,9 @@ When the base has changed, the view takes those steps again. Which results are v
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
-
-import numpy as np
 
 from minigrad.arrays import Array, Settings
 from minigrad.autograd import aliasing, diagnose
@@ -78,11 +76,12 @@ class View(Tensor):
 
     def _note(self, values: Array, node: Node | None) -> None:
         self._last_values, self._last_node, self._seen_node = values, node, self._base._node
-        self._seen = _without_keeping(self._base._storage)
+        # One element never looks at its base again, and many of them must not keep many old versions of it.
+        self._seen = None if self._alias is Alias.SNAPSHOT else self._base._storage
 
     def _catch_up(self) -> None:
         base = self._base
-        if (self._seen() is base._storage and self._seen_node is base._node) or self._alias is Alias.SNAPSHOT:
+        if (self._seen is base._storage and self._seen_node is base._node) or self._alias is Alias.SNAPSHOT:
             return
         with grad_mode(self._has_graph):
             fresh = wrap(base._storage, base._node)
@@ -198,8 +197,3 @@ def is_result(tensor: Any) -> bool:
 def public_type(tensor: Any) -> Any:
     """To users, the classes in this file are all just Tensor."""
     return Tensor if type(tensor) in (View, Reading, Detached) else usual_type(tensor)
-
-
-def _without_keeping(array: Array) -> Callable[[], Array]:
-    """A weak reference where there can be one, so that many views do not keep many old versions of their base."""
-    return weakref.ref(array) if type(array) is np.ndarray else lambda: array

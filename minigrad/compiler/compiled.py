@@ -83,7 +83,7 @@ def may_replay() -> bool:
         if not {"raise", "call", "log"}.isdisjoint(np.geterr().values()):
             return False
         _quiet_settings = current
-    return not uses_stand_ins.get()
+    return uses_stand_ins.peek() is None or not uses_stand_ins.get()
 
 
 class Compiled(Generic[P, R]):

@@ -72,7 +72,7 @@ def _interp(
 
     # Segment 0 lies before the first point and the last segment after the last point. Both are flat.
     segment = np.searchsorted(plain(xp), plain(x), side="right")
-    slopes = np.concatenate([[0.0], (fp[1:] - fp[:-1]) / one_for_zero(gaps), [0.0]])
+    slopes = np.concatenate([np.zeros(1), (fp[1:] - fp[:-1]) / one_for_zero(gaps), np.zeros(1)])
     start = np.maximum(segment - 1, 0)
     result = take(fp, start) + take(slopes, segment) * keep(x - take(xp, start), ~np.isinf(x))
     if left is not None:

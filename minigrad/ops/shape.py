@@ -196,6 +196,9 @@ def filled_like(x: Array, *, value: float, dtype: Any, shape: Any) -> Array:
 @implements(np.full_like)
 def _full_like(a: Array, fill_value: Array, dtype: Any = None, *, shape: Any = None) -> Array:
     """The result is a Tensor, so that recorded values can be assigned into it."""
+    if isinstance(a, StandIn):  # A traced ndarray, which cannot be assigned into.
+        ones = np.ones_like(a, dtype, shape=shape)
+        return ones * np.broadcast_to(as_array(fill_value), ones.shape).astype(ones.dtype)
     if isinstance(fill_value, Operand | StandIn):
         filled = _full_like(a, 0, dtype, shape=shape)
         filled[...] = fill_value

@@ -7,7 +7,6 @@ reads the last one and writes another. Any other array that outlives the call is
 from __future__ import annotations
 
 import sys
-import weakref
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -41,9 +40,7 @@ class Banks:
 
     def take(self) -> tuple[Array, ...]:
         for arrays, idle in self.banks:
-            is_idle = arrays is not self.latest and sum(map(sys.getrefcount, arrays)) == idle
-            # A view knows by a weak reference whether its base still has the same array.
-            if is_idle and not any(map(weakref.getweakrefcount, arrays)):
+            if arrays is not self.latest and sum(map(sys.getrefcount, arrays)) == idle:
                 break
         else:
             arrays = tuple([allocate(variable.shape, variable.dtype) for variable in self.variables])

@@ -242,7 +242,8 @@ class _Session:
         captured, names = self.inputs.captured, self.inputs.names
         for kind in (Tensor, Leaf, Optimizer):
             hooks.intercept_state(kind)
-        captured.require(f"{names.name(recording)}.get() is {recording.get()}", "the gradient mode")
+        is_on = f"({names.name(recording.peek)}() is None or {names.name(recording)}.get())"
+        captured.require(is_on if recording.get() else f"not {is_on}", "the gradient mode")
         # NumPy's dispatch reaches users' ops without the function's naming them.
         is_unchanged = f"len({names.name(registry.HISTORY)}) == {len(registry.HISTORY)}"
         captured.require(is_unchanged, "the ops for NumPy functions")

@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from minigrad import tree
-from minigrad.arrays import Array, Function, Settings, read_only
+from minigrad.arrays import FLOATS, Array, Function, Settings, read_only
 from minigrad.autograd.graph import Node
 from minigrad.autograd.tensor import Tensor, wrap
 from minigrad.compiler.program import VIEWS, Instruction, Variable, check, draw
@@ -30,6 +30,7 @@ from minigrad.ops.guard import Guarded, is_ours
 from minigrad.ops.index import as_index, masked
 from minigrad.ops.op import op
 from minigrad.ops.operand import Operand, as_array, plain
+from minigrad.ops.reduce import logsumexp
 from minigrad.ops.registry import NUMPY_FUNCTIONS
 from minigrad.ops.stand_in import tracing
 from minigrad.randomness import NOT_DRAWS, drawing_from, generator
@@ -186,6 +187,8 @@ def _composed(function: Function) -> Function | None:
     """A call on a bare array is broken into the same few calls as it is on a Tensor, which kernels know."""
     if isinstance(ufunc := getattr(function, "__self__", None), np.ufunc) and function.__name__ == "outer":
         return lambda a, b: ufunc(as_array(a)[..., *[None] * np.ndim(b)], as_array(b))
+    if function == np.logaddexp.reduce:
+        return lambda x, axis=0, **options: logsumexp(x, axis, **options) if x.dtype in FLOATS else None
     ours = None if isinstance(function, np.ufunc) else NUMPY_FUNCTIONS.get(function)
     is_known = function is np.broadcast_to or function in queries.QUERIES or function in _expanding.get()
     return ours if ours and is_ours(ours) and not is_known else None
