@@ -18,7 +18,7 @@ from minigrad.errors import StateError
 from minigrad.state import uninterrupted
 
 # There is no lock around these, as Ctrl-C or a fork could leave one locked for good.
-_loans: list[Loan] = []  # Granted, or being asked for.
+_loans: list[Loan] = []  # Granted or waiting, in the order that they were asked for.
 _holders: dict[int, int] = {}  # The thread that may be changing a part, by the part's id.
 _waiting: set[int] = set()
 
@@ -26,8 +26,9 @@ _waiting: set[int] = set()
 class Loan:
     def __init__(self, parts: Iterable[object], changes: bool, is_long: bool) -> None:
         self.ids, self.changes, self.is_long = set(map(id, parts)), changes, is_long
-        self.thread, self.is_granted = get_ident(), False
+        self.thread, self.is_trying, self.is_granted = get_ident(), False, False
         self.undo: list[Callable[[], object]] = []  # Run from last to first when the loan ends. Each is safe to repeat.
+        self.modes: dict[int, bool] = {}  # Those that its modules had before, by id.
         self._held: set[int] = set()
 
     def hide(self, tensors: Iterable[Any]) -> None:
@@ -39,10 +40,16 @@ class Loan:
                 tensor.__class__ = _hidden_type(kind)
 
     def _take(self) -> None:
+        holds_another = any(other.thread == self.thread for other in _loans.copy())
         _loans.append(self)
-        while rivals := [other for other in _loans.copy() if self._clashes_with(other)]:
-            _loans.remove(self)
-            holds_another = any(other.thread == self.thread for other in _loans.copy())
+        while True:
+            self.is_trying = True  # Of two that try at once, at least one sees the other.
+            queue = _loans.copy()
+            ahead = [] if holds_another else queue[: queue.index(self)]  # Those may be waiting for this very thread.
+            rivals = [other for other in queue if (other.is_trying or other in ahead) and self._clashes_with(other)]
+            if not rivals:
+                break
+            self.is_trying = False
             for rival in (rival for rival in rivals if rival.is_granted):
                 if rival.is_long or (holds_another and rival.thread in _waiting):  # They might wait for each other.
                     raise _in_use()
@@ -50,7 +57,6 @@ class Loan:
                 _waiting.add(self.thread)
             time.sleep(1e-4)
             _waiting.discard(self.thread)
-            _loans.append(self)
         self.is_granted, self._held = True, self.ids.difference(_holders) if self.changes else set()
         _holders.update(dict.fromkeys(self._held, self.thread))
 
@@ -82,6 +88,11 @@ def borrowed(parts: Iterable[object], changes: bool = True, is_long: bool = Fals
 def refuse_if_borrowed(part: object) -> None:
     if (holder := _holders.get(id(part))) is not None and holder != get_ident():
         raise _in_use()
+
+
+def modes_to_restore() -> dict[int, bool]:
+    theirs = [loan for loan in reversed(_loans.copy()) if loan.thread != get_ident()]
+    return {module: mode for loan in theirs for module, mode in loan.modes.items()}
 
 
 def usual_type(tensor: object) -> Any:

@@ -205,3 +205,27 @@ print(statuses)
 """
     command = [sys.executable, "-W", "ignore", "-c", script]
     assert subprocess.check_output(command, cwd=os.path.dirname(__file__), text=True) == "[0, 0]\n"
+
+
+def test_a_thread_that_borrows_in_a_loop_lets_others_have_their_turn():
+    model, turns, done = network(), [], threading.Event()
+
+    def loop():
+        while not done.is_set() and len(turns) < 200:
+            Gate.meanwhile = lambda: turns.append(time.sleep(0.002))
+            mg.predict(model, X)
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(loop)
+        while not turns:
+            time.sleep(0.001)
+        mg.predict(model, X)
+        done.set()
+    assert len(turns) < 200
+
+
+@pytest.mark.parametrize("borrow", [lambda model: mg.predict(model, X), lambda model: fit(model.eval())])
+def test_a_copy_has_the_mode_that_the_model_goes_back_to(borrow):
+    model = network()
+    twin = outcome_beside(borrow, copy.deepcopy, model)
+    assert [each.training for each in twin.modules()] == [each.training for each in model.modules()]

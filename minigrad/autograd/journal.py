@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from minigrad import loans
 from minigrad.errors import SharedWriteError
 from minigrad.threads import ThreadVar
 
@@ -34,7 +35,10 @@ def without_shared_writes(call: Callable[[], Any]) -> Any:
 
     def changed() -> list[tuple[Any, Any, Any]]:
         alive = [(reference(), values, node) for reference, values, node in entries.values()]
-        return [(t, values, node) for t, values, node in alive if t is not None and t._storage is not values]
+        if not (alive := [each for each in alive if each[0] is not None]):
+            return []
+        with loans.borrowed([tensor for tensor, _, _ in alive], changes=False):  # Another thread may have them by now.
+            return [(tensor, values, node) for tensor, values, node in alive if tensor._storage is not values]
 
     token = _journal.set(entries)
     try:

@@ -96,6 +96,14 @@ class Module(Stateful):
                 f"trained. Write .{name}.data = values, or .{name} = nn.Parameter(values)."
             )
 
+    def __getstate__(self) -> Any:
+        """A copy must not keep a mode that another thread has borrowed. That loan may start or end meanwhile."""
+        before, state = loans.modes_to_restore(), super().__getstate__()
+        state = dict(state) if type(state) is dict else state
+        if (mode := (loans.modes_to_restore() | before).get(id(self))) is not None and type(state) is dict:
+            state["training"] = mode
+        return state
+
     def register_buffer(self, name: str, values: Any) -> None:
         """Keep `values` as a Buffer under that name."""
         setattr(self, name, None if values is None else Buffer(values))
@@ -231,6 +239,14 @@ class Module(Stateful):
                 path = path.rpartition(".")[0]
             vars(modules[path]).update({key: list(entries[key]) for key in keys if key in entries})
 
+    def _features_in(self, data: Any) -> list[Any] | None:
+        """The columns that it was trained on, or else that a part of it was, if those are the ones in the data."""
+        own, given = getattr(self, columns.FEATURES, None), columns.labels_of(data)
+        if own is not None or given is None:
+            return own
+        inner = list(filter(None, (getattr(module, columns.FEATURES, None) for module in self.modules())))
+        return next((names for names in inner if set(names) == set(given)), None)
+
     # Printing.
 
     def extra_repr(self) -> str:
@@ -253,7 +269,9 @@ class Module(Stateful):
 def _call_with_matched_columns(module: Any, args: list[Any], options: dict[str, Any]) -> Any:
     holder: Any = args or options  # The features are the first argument, however that is passed.
     for key in [0] if args else list(options)[:1]:
-        holder[key] = columns.matched(getattr(module, columns.FEATURES, None), holder[key], "The input")
+        passes_it_on = type(module).forward is not Sequential.forward  # Then a layer inside will match it itself.
+        wanted = getattr(module, columns.FEATURES, None) if passes_it_on else module._features_in(holder[key])
+        holder[key] = columns.matched(wanted, holder[key], "The input")
     return module.forward(*args, **options)
 
 

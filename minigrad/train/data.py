@@ -153,6 +153,7 @@ def remember_columns(model: Module, names: Sequence[list[Any] | None]) -> None:
 
 def with_fitted_columns(model: Module, x: Any, y: Any = None) -> tuple[Any, Any]:
     features, targets = fitted_columns(model)
+    features = features or (model._features_in(x) if column_names(x) else None)
     return columns.matched(features, x, "x"), columns.matched(targets, y, "y") if column_names(y) else y
 
 

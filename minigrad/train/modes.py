@@ -21,6 +21,7 @@ def borrowed_in_mode(
 ) -> Iterator[None]:
     with loans.borrowed(parts, is_long=is_long) as loan:
         before = [module.training for module in modules]
+        loan.modes = dict(zip(map(id, modules), before))
         loan.undo.append(lambda: set_modes(modules, before))
         _switch(modules, before, training)
         yield

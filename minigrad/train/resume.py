@@ -14,7 +14,7 @@ from minigrad.arrays import digest
 from minigrad.errors import CheckpointError, SettingError, StateError
 from minigrad.nn import Buffer, attributes
 from minigrad.ops import plain
-from minigrad.randomness import generator, global_streams, last_seed, set_state, state_of, stream_of
+from minigrad.randomness import generator, global_streams, last_seed, set_state, state_of
 from minigrad.train import checkpoint
 from minigrad.train.history import History
 from minigrad.train.modes import set_modes
@@ -46,8 +46,8 @@ class RunFile:
         self.description, self.first = {name: repr(value) for name, value in described.items()}, self._settings()
 
     def _attributes(self) -> dict[str, Any]:
-        held = [(name, key, value) for name, module in self.modules.items() for key, value in vars(module).items()]
-        return {f"{name}.{key}": value for name, key, value in held if key != "training"}
+        held = {name: attributes.held_by(module) for name, module in self.modules.items()}
+        return {f"{name}.{key}": value for name in held for key, value in held[name].items() if key != "training"}
 
     def _settings(self) -> dict[str, str]:
         """All that the user may have chosen, as text. The run or its callback may go on to change any of it."""
@@ -62,8 +62,7 @@ class RunFile:
 
     def _streams(self) -> dict[str, Any]:
         """The generators of `np.random`, of `random` and in the modules, by the way to each."""
-        found = attributes.parts({"global": global_streams(), **self._attributes()})
-        return {str(path): stream for path, value in found if (stream := stream_of(value))}
+        return attributes.streams_in({"global": global_streams(), **self._attributes()})
 
     def save(self, finished: bool, stopped_by_callback: bool) -> None:
         run = self.run
@@ -125,8 +124,8 @@ class RunFile:
             different += [name] if (int(now) < int(then) if may_grow else now != then) else []
         for name, now in self.first.items():
             # With no seed, a random array differs each time, and the saved one takes its place as a weight's does.
-            may_be_drawn = last_seed() is None and name.startswith("model") and re.search("[0-9a-f]{64}", now)
-            if not (may_be_drawn or now in (saved["first"].get(name, now), saved["last"].get(name), left.get(name))):
+            shown = _without_digests if last_seed() is None and name.startswith("model") else str
+            if shown(now) not in map(shown, (saved["first"].get(name, now), saved["last"].get(name), left.get(name))):
                 different.append(name)
         if different:
             raise StateError(f"it is from a run with a different {', '.join(different[:5])}")
@@ -154,6 +153,10 @@ class RunFile:
         generator().bit_generator.state, run.first_loss = saved["random"], saved["first_loss"]
         self.first, run.changed_at = self.first | saved["first"], saved.get("changed_at")
         run.find_state()
+
+
+def _without_digests(text: object) -> str:
+    return re.sub("[0-9a-f]{64}", "", str(text))
 
 
 def _upgraded(saved: dict[str, Any]) -> dict[str, Any]:

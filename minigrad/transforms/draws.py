@@ -20,7 +20,18 @@ from minigrad.transforms.batched import aligned, levels_of, one_by_one, open_lev
 from minigrad.transforms.reachable import is_an_iterator, is_the_users, names_in, reachable
 
 # Ways to get random numbers that leave no mark on any generator that was there before.
-_FRESH_SOURCES = {"default_rng", "RandomState", "Random", "SystemRandom", "Generator", "spawn", "urandom", "secrets"}
+_FRESH_SOURCES = {"default_rng", "RandomState", "Random", "SystemRandom", "spawn", "urandom", "secrets", "uuid4"}
+_FRESH_SOURCES |= {
+    "SeedSequence",
+    "PCG64",
+    "PCG64DXSM",
+    "MT19937",
+    "Philox",
+    "SFC64",
+    "qmc",
+    "sample_n",
+    "scipy.stats._qmc",
+}
 
 
 class OtherGenerators:
@@ -54,14 +65,16 @@ def _comparable_state(stream: Any) -> Any:
 
 
 def _names_of(value: Any) -> Sequence[str]:
-    """What the user's own function mentions, or where a library's function, class or module is from."""
+    """What the user's own function mentions. For anything else, where it is from and what a library calls it."""
     kind = type(value)
-    if kind is types.FunctionType:
-        home = str(value.__globals__.get("__name__"))
-        return names_in(value.__code__) if is_the_users(home) else [home]
-    if issubclass(kind, type):
-        return [str(value.__module__), *["SystemRandom"] * issubclass(value, random.SystemRandom)]
-    return [value.__name__] if issubclass(kind, types.ModuleType) else ()
+    if kind is types.FunctionType and is_the_users(value.__globals__.get("__name__")):
+        return names_in(value.__code__)
+    if issubclass(kind, type | types.FunctionType | types.BuiltinFunctionType) or kind is type(np.random.default_rng):
+        home = str(value.__module__)
+        return [home] if is_the_users(home) and value.__module__ else [home, value.__name__]
+    if issubclass(kind, types.ModuleType):
+        return [value.__name__]
+    return [str(kind.__module__), *["SystemRandom"] * issubclass(kind, random.SystemRandom)]
 
 
 @functools.lru_cache(maxsize=4096)

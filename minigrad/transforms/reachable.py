@@ -22,31 +22,85 @@ class Sealed:
     """The base of a class that holds only minigrad's own bookkeeping, which there is no need to look through."""
 
 
-_NOT_OPENED = (Sealed, Tensor, StandIn, np.ndarray, np.generic, np.ufunc, type(lru_cache(abs)), io.IOBase)
+_NOT_OPENED = (Sealed, Tensor, StandIn, np.ndarray, np.generic, np.ufunc, io.IOBase)
+_CACHED = type(lru_cache(abs))
+_CALLED_UNNAMED = [
+    "forward",
+    "__call__",
+    "__next__",
+    "__enter__",
+    "__exit__",
+    "__getattr__",
+    "__get__",
+    "__missing__",
+    "__post_init__",
+]
+# With one of these, code can reach an attribute that it does not name.
+_BY_TEXT = {"getattr", "attrgetter", "methodcaller", "vars", "__dict__", "children", "modules"}
+_HOUSEKEEPING = {*vars(object), "__setstate__", "__deepcopy__"}
 _ATOMS = frozenset([int, float, bool, str, type(None)])
 _LIBRARIES = sys.stdlib_module_names | {"minigrad", "numpy", "scipy", "pandas"}
 
 
 def reachable(root: Any, attributes_of: Callable[[type], Mapping[str, Any]] = vars) -> Iterator[Any]:
-    """Whatever `root` holds, however deeply, and the globals that its code names. Libraries' code is not followed."""
-    unvisited, seen = [root], set()
+    """Whatever `root` holds, however deeply, and the globals that its code names. Libraries' code is not followed.
+
+    A method, or an attribute that may lead a long way, counts only once some code on the way has named it.
+    """
+    unvisited, seen, mentioned = [root], set[object](), set(_CALLED_UNNAMED)
+    unnamed: dict[str, list[Any]] = {}
+
+    def open_class(kind: type) -> None:
+        bases = [base for base in kind.__mro__ if is_the_users(base.__module__)]
+        callers = [np.ndarray, *(base for base in kind.__mro__ if base not in bases)]
+        for name, item in (pair for base in bases for pair in attributes_of(base).items()):
+            if not hasattr(type(item), "__get__"):
+                unvisited.extend([] if name.startswith(("__", "_abc_")) else [item])
+            elif name not in _HOUSEKEEPING and any(name in vars(each) for each in callers):  # An operator, say.
+                unvisited.append(item)
+            else:
+                unnamed.setdefault(name, []).append(item)
+
+    def open_object(value: Any, kind: type) -> None:
+        if (kind, "class") not in seen:
+            seen.add((kind, "class"))
+            open_class(kind)
+        attributes = _dict_of(value) if kind.__dictoffset__ else {}
+        own = list(attributes.values())
+        unvisited.extend(each for each in gc.get_referents(value) if not _is_among(each, [kind, attributes, *own]))
+        for name, item in attributes.items():
+            is_long = type(item) in (list, tuple, dict) and len(item) > 1000
+            is_foreign = is_the_users(home := type(item).__module__) and home != kind.__module__
+            waits = (is_long or is_foreign) and is_the_users(kind.__module__) and str(name)[:1] != "_"
+            (unnamed.setdefault(name, []) if waits else unvisited).append(item)
+
     while unvisited:
         yield (value := unvisited.pop())
         kind = type(value)
         if kind in _ATOMS or id(value) in seen or issubclass(kind, _NOT_OPENED):
-            continue
-        seen.add(id(value))
-        if kind in (list, tuple, dict, types.CellType):
+            pass
+        elif kind in (list, tuple, dict, types.CellType):
             unvisited += gc.get_referents(value)
+        elif kind is _CACHED:
+            unvisited.append(value.__wrapped__)
         elif kind is types.FunctionType:
             unvisited += [value.__closure__, value.__defaults__, value.__kwdefaults__, *vars(value).values()]
             if is_the_users(value.__globals__.get("__name__")):
-                unvisited += _named(value.__globals__, names_in(value.__code__))
-        elif issubclass(kind, type):
-            for base in (base for base in value.__mro__ if is_the_users(base.__module__)):
-                unvisited += [item for name, item in attributes_of(base).items() if _may_run_or_change(name, item)]
+                mentioned.update(names := names_in(value.__code__))
+                unvisited += _named(value.__globals__, names)
+        elif issubclass(kind, type):  # It may be called.
+            open_class(value)
+            unvisited += [attributes_of(base).get("__init__") for base in value.__mro__]
         elif not issubclass(kind, types.ModuleType):
-            unvisited += [kind, _dict_of(value) if kind.__dictoffset__ else None, *gc.get_referents(value)]
+            open_object(value, kind)
+        seen.add(id(value))
+        if not unvisited:
+            named = [name for name in unnamed if name in mentioned or not _BY_TEXT.isdisjoint(mentioned)]
+            unvisited += [item for name in named for item in unnamed.pop(name)]
+
+
+def _is_among(value: Any, others: list[Any]) -> bool:
+    return id(value) in map(id, others)
 
 
 @lru_cache(maxsize=1024)
@@ -81,8 +135,3 @@ def _named(scope: dict[str, Any], names: tuple[str, ...]) -> list[Any]:
 def _dict_of(value: Any) -> dict[str, Any]:
     """`vars`, with none of the object's own code run."""
     return object.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
-
-
-def _may_run_or_change(name: str, item: Any) -> bool:
-    """False for what Python itself keeps in a class, and for `__init__`, which has run already."""
-    return name != "__init__" and (type(item) is types.FunctionType or not name.startswith(("__", "_abc_")))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad import tree
+from minigrad import columns, tree
 from minigrad.arrays import Function
 from minigrad.autograd import Tensor, as_tensor
 from minigrad.autograd.journal import without_shared_writes
@@ -40,6 +40,8 @@ def vmap(f: Function, in_axes: Any = 0, out_axes: Any = 0) -> Function:
 def _mapped(f: Function, in_axes: Any, out_axes: Any, /, *args: Any, **options: Any) -> Any:
     if arrays := [name for name, value in options.items() if tree.leaves(value, np.ndarray | Tensor)]:
         raise SettingError(f"in_axes cannot say whether to map the keyword {arrays[0]}. Pass it by position.")
+    if args and hasattr(f, "_features_in") and in_axes == 0:  # A model will get a table's rows as bare arrays.
+        args = columns.matched(f._features_in(args[0]), args[0], "The input"), *args[1:]
     call, lengths = Call(args), {}
 
     def batch_first(value: Any, axis: int | None, name: str) -> Any:

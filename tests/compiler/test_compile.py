@@ -698,6 +698,18 @@ def test_such_an_op_sees_what_changes_and_may_keep_a_log(compile):
         compile(lambda x: (setattr(w, "data", x[0]), logged(x))[1])(np.ones(1))
 
 
+def test_such_an_op_and_the_function_cannot_pass_values_through_python_objects(compile):
+    shared = {"k": 3.0}
+    scaled = mg.op(lambda x: x.item() * shared["k"])
+    with pytest.raises(CompileError, match="before an op"):
+        compile(lambda x: [shared.update(k=k) or scaled(x) for k in (2.0, 3.0)])(np.ones(1))
+
+    square = mg.op(lambda x: shared.update(k=2 * x.item()) or x * x)
+    square.defvjp(lambda g, out, x: g * shared["k"])
+    slope = compile(mg.grad(square))
+    assert [slope(np.float64(x)) for x in (1, 2, 3, 4)] == [2, 4, 6, 8]
+
+
 def test_a_function_that_can_reach_sys_does_not_crash(compile):
     modules = [sys, sys.modules["minigrad.compiler.capture.hooks"]]
     f = compile(lambda x: x * len(modules) * SimpleNamespace(k=modules[0].maxsize > 0).k)

@@ -183,3 +183,11 @@ def test_rows_that_depend_on_one_another_go_through_together(end):
 def test_a_batch_size_that_would_cut_a_sequence_is_refused():
     with pytest.raises(SettingError, match="batch_first"):
         mg.predict(nn.Sequential(nn.GRU(3, 2), lambda pair: pair[0]), FRAME, batch_size=5)
+
+
+def test_the_names_of_a_trained_part_count_too():
+    part, wrapper = trained(FRAME, Own()), Own()
+    wrapper.layer, expected = part, mg.predict(part, FRAME)
+    for model in (wrapper, nn.Sequential(nn.Identity(), part)):
+        for found in (mg.predict(model, MOVED), model(MOVED).numpy(), mg.vmap(model)(MOVED)):
+            assert_allclose(np.asarray(mg.ops.plain(found)), expected, atol=1e-6)

@@ -9,11 +9,14 @@ import re
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
+import scipy.stats
 from numpy.testing import assert_allclose, assert_equal
 
 import minigrad as mg
@@ -164,15 +167,25 @@ class Kind(enum.IntEnum):
     PLAIN = 1
 
 
+class Slotted:
+    __slots__ = ("n",)
+
+
 class Net(nn.Module):
     """It has state of every kind that can be saved."""
 
-    def __init__(self, scale=1.0, shift=0.0, sizes=(1, 2)):
+    shared = 0
+
+    def __init__(self, scale=1.0, shift=0.0, sizes=(1, 2), p=1.0):
         self.inner, self.outer, self.kind = nn.Linear(3, 4), nn.Linear(4, 1), Kind.PLAIN
         self._scale, self.shift, self._calls, self.sizes = scale, nn.Buffer(np.float32(shift)), 0, list(sizes)
         self.counts, self.log, self.mean = {"calls": 0}, [], np.zeros(4)
         self.rngs, self.logger = [np.random.default_rng(1), random.Random(2)], logging.getLogger("net")
         self.helper = SimpleNamespace(rng=np.random.RandomState(3), names={"a", "b", "c"}, f=lambda x: x)
+        self.frozen, enclosed = scipy.stats.uniform(), np.random.default_rng(4)
+        self.frozen.random_state = 5
+        self.draws = [random.Random(6).random, lambda: enclosed.random(), partial(np.random.RandomState(7).rand)]
+        self.slotted, self.table, self.mixed = Slotted(), pd.DataFrame(np.zeros(100)), {"p": p, "mask": np.ones(2)}
 
     def forward(self, x):
         self._calls += 1
@@ -181,6 +194,7 @@ class Net(nn.Module):
         h = np.tanh(self.inner(x) * self._scale + self.shift)
         self.mean += h.numpy().mean(0) / 100
         noise = sum(each.random() for each in (*self.rngs, self.helper.rng, np.random, random))
+        noise += self.frozen.rvs() + sum(draw() for draw in self.draws)
         return self.outer(F.dropout(h, 0.1) + self.mean) + (noise + self.counts["calls"] + len(self.log)) / 1000
 
 
@@ -189,7 +203,7 @@ def notebook_cell(seed=0, **net):
     if seed is not None:
         mg.manual_seed(seed)
     np.random.seed(0), random.seed(0)
-    model = Net(**net)
+    Net.shared, model = 0, Net(**net)
     optimizer = optim.SGD(model.parameters(), 0.02, momentum=0.9)
     options = {"optimizer": optimizer, "scheduler": optim.lr_scheduler.StepLR(optimizer, 1, 0.9), "batch_size": 10}
 
@@ -256,12 +270,22 @@ def test_an_edit_to_the_interrupted_objects_is_refused_too(tmp_path):
         (lambda model: model.helper.names.add("d"), "model.helper"),
         (lambda model: setattr(model, "last", mg.Tensor([1.0])), "model.last"),
         (lambda model: setattr(model, "sizes", iter([1])), "model.sizes"),
+        (lambda model: setattr(model.slotted, "n", 1), "model.slotted"),
+        (lambda model: model.table.iloc.__setitem__(50, 1.0), "model.table"),
+        (lambda model: setattr(Net, "shared", 1), "model.Net.shared"),
     ],
 )
 def test_state_that_the_file_cannot_hold_is_never_lost(tmp_path, meddle, words):
     notebook_cell()[1](tmp_path / "run", 4, meddle)
     with pytest.raises(CheckpointError, match=f"{words} is not as the run left it"):
         notebook_cell()[1](tmp_path / "run")
+
+
+def test_with_no_seed_a_setting_beside_an_array_is_still_compared(tmp_path, monkeypatch):
+    monkeypatch.setattr(randomness, "_seed", None)
+    notebook_cell(None)[1](tmp_path / "run", 4)
+    with pytest.raises(CheckpointError, match=r"model\.mixed"):
+        notebook_cell(None, p=2.0)[1](tmp_path / "run")
 
 
 def test_with_no_seed_a_random_buffer_is_taken_from_the_file(tmp_path, monkeypatch):

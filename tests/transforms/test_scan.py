@@ -274,3 +274,19 @@ def test_a_step_cannot_look_a_tensor_up_in_a_dict_and_miss(wrap):
     with pytest.raises(MinigradError, match=r"t\.item\(\)"):
         wrap(amount(lambda day: doses.get(day, 0.0)))(np.arange(6))
     assert amount(lambda day: doses.get(day.item(), 0.0))(np.arange(6)) == 15.625
+
+
+def test_a_class_counter_that_is_put_back_afterwards_is_refused_too():
+    class State:
+        n = 0
+
+    def step(c, _):
+        State.n += 1
+        return c + State.n, None
+
+    def total(x):
+        result, State.n = mg.scan(step, x, length=4)[0], 0
+        return result
+
+    with pytest.raises(CompileError, match="changes"):
+        mg.compile(total)(np.zeros(()))

@@ -1,6 +1,7 @@
 """vmap against its definition: a loop, and np.stack."""
 
 import contextlib
+import functools
 import itertools
 import random
 import types
@@ -323,6 +324,17 @@ class Noisy(nn.Module):
         return x + self.sources["rng"].random() if self.training else x
 
 
+class Drawn:
+    def __init__(self):
+        self.number = np.random.normal()
+
+    def fresh(self):
+        return np.random.default_rng().normal()
+
+    def unchanged(self, x):
+        return self.Generator * x
+
+
 def holding(thing, use):
     return lambda x: x + use(thing)
 
@@ -341,6 +353,12 @@ def holding(thing, use):
         lambda: lambda x: x + RNG.normal(),
         lambda: lambda x: x + SETTINGS.rng.rand(),
         lambda: lambda x: x + np.random.default_rng().normal(),
+        lambda: holding(np.random.default_rng, lambda make: make().normal()),
+        lambda: holding(functools.cache(lambda: np.random.default_rng(0)), lambda get: get().normal()),
+        lambda: holding(scipy.stats.qmc.Halton(1), lambda points: points.random(1)[0, 0]),
+        lambda: lambda x: x + Drawn().number,
+        lambda: lambda x: x + Drawn.__new__(Drawn).fresh(),
+        lambda: lambda x: x + getattr(Drawn.__new__(Drawn), "".join("fresh"))(),
         lambda: nn.Sequential(Noisy(np.random.default_rng(0))),
         lambda: make(lambda x: x + RNG.normal(), lambda g, out, x: g),
     ],
@@ -366,6 +384,12 @@ def test_a_generator_that_is_held_but_not_used_does_no_harm(source):
     layer, calls = Noisy(source()).eval(), []
     rows = mg.vmap(mg.vmap(lambda x: calls.append(1) or F.dropout(layer(x))))(np.ones((2, 3, 40)))
     assert len(calls) == 1 and len(set(map(tuple, rows.reshape(6, 40)))) == 6
+
+
+def test_a_method_or_a_long_list_that_is_not_used_does_no_harm():
+    thing, calls = Drawn(), []
+    thing.Generator, thing.records = 1.0, [iter(())] * 2000
+    assert mg.vmap(lambda x: calls.append(1) or thing.unchanged(x))(np.ones(2)).tolist() == [1, 1] and len(calls) == 1
 
 
 def with_jitter(k):

@@ -68,7 +68,10 @@ def unheard(function: Callable[..., Any], *args: Any) -> Any:
 
 def attributes_of(kind: type) -> dict[str, Any]:
     """`vars(kind)`, as it is without hooks."""
-    found = {name: _replaced.get((kind, name), value) for name, value in vars(kind).items()}
+    found = {
+        name: _replaced[kind, name] if _hooks.get((kind, name), ABSENT) is value else value
+        for name, value in vars(kind).items()
+    }
     return {name: value for name, value in found.items() if value is not ABSENT}
 
 

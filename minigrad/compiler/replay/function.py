@@ -47,16 +47,20 @@ class Replay:
         recording, names = self.recording, self.names
         body = self._kernel_body() if kernels else self._numpy_body()
         shapes = [fits(v.name, v, names) for v in self.inputs.loads if v not in body.self_checked]
-        draws = any(each.function is draw or each.runs_users_code for each in recording.program.all_instructions())
+        instructions = list(recording.program.all_instructions())
+        runs_users_code = any(each.runs_users_code for each in instructions)
+        draws = runs_users_code or any(each.function is draw for each in instructions)
+        unchanged = " and ".join(condition for condition, _ in self.conditions)
         lines = [
             "try:",
-            f"    if not ({' and '.join(condition for condition, _ in self.conditions)}): return MISS",
+            f"    if not ({unchanged}): return MISS",
             *(f"    {variable.name} = {load.expression}" for variable, load in self.inputs.loads.items()),
             f"    if not ({' and '.join(shapes) or True}): return MISS",
             "except Exception as error: return raise_if_interruption(error) or MISS",
             *["stream = generator().bit_generator.state"] * draws,
             "try:",
             *(f"    {line}" for line in body.lines or ["pass"]),
+            *[f"    if not ({unchanged}): raise CheckFailed"] * runs_users_code,  # An op may have changed something.
             "except (CheckFailed, Exception) as error:",
             *["    generator().bit_generator.state = stream"] * draws,
             "    return raise_if_interruption(error) or EAGER",

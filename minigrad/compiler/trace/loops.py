@@ -64,7 +64,8 @@ class Loop:
 
     def traced(self) -> Body | None:
         """None if one step cannot stand for all, as when it creates an optimizer's state or branches on its x."""
-        if (before := hooks.unheard(_reachable_state, self.step.step)) is None:
+        before = python_state(self.step.step)
+        if any(is_an_iterator(each.value) for each in before):  # It would hide a change.
             return None
         body, marks = None, [len(trace.instructions) for trace in self.outer.lineage]
         with ignoring_errors():
@@ -72,7 +73,7 @@ class Loop:
                 if (body := self._trial()) is not None:
                     break
                 self._abandon(marks)
-        if hooks.unheard(_reachable_state, self.step.step) != before:
+        if python_state(self.step.step) != before:
             problem = "scan's step changes a variable outside itself. Put that in the carry, or return it."
             self.outer.fail(CompileError(problem))
         if body is None:
@@ -167,10 +168,9 @@ def _stepped(trace: Trace, step: Function, carry: list[Tensor], xs: list[Tensor]
         postponed.reset(token)
 
 
-def _reachable_state(step: Function) -> list[_Identity] | None:
-    """Enough to tell whether Python's own state has changed. None if there is an iterator, which hides that."""
-    found = list(reachable(step, hooks.attributes_of))
-    return None if any(map(is_an_iterator, found)) else list(map(_Identity, found))
+def python_state(root: Any) -> list[_Identity]:
+    """Enough to tell whether any of the Python objects that it can reach has changed."""
+    return hooks.unheard(lambda: list(map(_Identity, reachable(root, hooks.attributes_of))))  # type: ignore[no-any-return]
 
 
 class _Identity:

@@ -90,6 +90,7 @@ class _Choices:
 
     runs_loops: bool = False
     unrolls_training: bool = False
+    watches_objects: bool = False  # It is slow, and needed only if an op runs as one call.
     lists_are_data: bool = True
     data_floats: frozenset[int] = frozenset()  # The ids of the Python floats that are not to be constants.
     untraceable: tuple[Function, ...] = ()  # The functions of users' ops that are to run as one call.
@@ -137,6 +138,8 @@ class _Session:
         self.differentiated: set[int] = set()
         self._entered: list[Function] = []  # The functions of users' ops that it has traced into.
         self._failed: list[Function] = []
+        self._roots: list[Any] = []
+        self._objects: object = None
 
     def call_users_code(self, guarded: Guarded, args: Sequence[Any], settings: Settings) -> Any:
         """One that cannot be traced is called afresh on each replay, so nothing inside it needs a guard."""
@@ -144,31 +147,40 @@ class _Session:
         if tree.leaves(args, Operand):  # A rule that is differentiated again must be traced.
             return guarded.run(args, settings)
         if function in self.choices.untraceable:
-            for batch in tree.leaves((args, settings), Batched):
-                return batch.handle(guarded, args, settings)
-            return innermost.get().record(guarded, args, settings)
+            self._refuse_if_objects_changed()
+            batches = tree.leaves((args, settings), Batched)
+            result = (batches[0].handle if batches else innermost.get().record)(guarded, args, settings)
+            self._objects = loops.python_state(self._roots)
+            return result
         self._entered.append(function)
         errors = len(self.trace.errors)
         try:
             result = guarded.run(args, settings)
         except Exception:
             self._failed.append(function)
+            self._refuse_if_objects_changed()
             raise
         self._failed += [function] * (len(self.trace.errors) > errors)  # It caught a refusal, and went on.
         return result
+
+    def _refuse_if_objects_changed(self) -> None:
+        """On a replay, an op that runs as one call finds Python's objects as the last such op left them."""
+        if self.choices.watches_objects and loops.python_state(self._roots) != self._objects:
+            problem = "It changes a variable or an attribute before an op that may read it. Pass the value to the op."
+            self.trace.fail(CompileError(problem))
 
     def next_choices(self) -> _Choices | None:
         """Another way to trace, if this attempt came to nothing and there is one."""
         choices, failure = self.choices, self.outcome.failure
         if failure is None and not self.changed:
-            return None
+            return replace(choices, watches_objects=True) if self._failed and not choices.watches_objects else None
         if isinstance(failure, loops.NeedsUnrolling):
             return replace(choices, unrolls_training=True)
         if failure is not None and self.trace.has_guesses:
             return replace(choices, runs_loops=True)
         suspects = self._failed[:1] or (self._entered if self.changed or isinstance(failure, CompileError) else [])
         if suspects and len(choices.untraceable) < _MOST_UNTRACEABLE:
-            return replace(choices, untraceable=(*choices.untraceable, *suspects))
+            return replace(choices, untraceable=(*choices.untraceable, *suspects), watches_objects=True)
         has_lists = any(type(value) is list for _, value in tree.walk((self.args, self.kwargs), tree.branches))
         if has_lists and choices.lists_are_data and not (self.changed or isinstance(failure, CheckFailed)):
             return replace(choices, lists_are_data=False, untraceable=())  # A list of numbers may be meant as a shape.
@@ -213,6 +225,12 @@ class _Session:
     def run(self, function: Function) -> None:
         hooks.acquire(self)
         try:
+            if self.choices.watches_objects:
+                self._roots = [
+                    function,
+                    *(x for x in tree.leaves((self.args, self.kwargs)) if type(x) is not np.ndarray),
+                ]
+                self._objects = loops.python_state(self._roots)
             self._guard_surroundings(function)
             args, kwargs = self.inputs.arguments(self.args, "args"), self.inputs.arguments(self.kwargs, "kwargs")
             given = tree.mapped(id, (args, kwargs))
