@@ -43,7 +43,7 @@ class Snapshot:
     def __init__(self, owners: Iterable[Stateful]) -> None:
         owners = list(owners)
         self._dicts = [vars(owner) for owner in owners if hasattr(owner, "__dict__")]
-        slotted = [owner for owner in owners if hasattr(owner, "__slots__")]
+        slotted = [owner for owner in owners if any(vars(base).get("__slots__") for base in type(owner).__mro__)]
         self._owners = [owner for owner in slotted for _ in owner.state_attributes]
         self._names = [name for owner in slotted for name in owner.state_attributes]
         self._take()

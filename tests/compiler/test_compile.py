@@ -701,7 +701,7 @@ def test_such_an_op_sees_what_changes_and_may_keep_a_log(compile):
 def test_such_an_op_and_the_function_cannot_pass_values_through_python_objects(compile):
     shared = {"k": 3.0}
     scaled = mg.op(lambda x: x.item() * shared["k"])
-    with pytest.raises(CompileError, match="before an op"):
+    with pytest.raises(CompileError, match="t changes"):
         compile(lambda x: [shared.update(k=k) or scaled(x) for k in (2.0, 3.0)])(np.ones(1))
 
     square = mg.op(lambda x: shared.update(k=2 * x.item()) or x * x)

@@ -153,14 +153,15 @@ class _Session:
             self._objects = loops.python_state(self._roots)
             return result
         self._entered.append(function)
-        errors = len(self.trace.errors)
+        errors, whole_calls = len(self.trace.errors), self.trace.whole_calls
         try:
             result = guarded.run(args, settings)
         except Exception:
             self._failed.append(function)
-            self._refuse_if_objects_changed()
             raise
         self._failed += [function] * (len(self.trace.errors) > errors)  # It caught a refusal, and went on.
+        if self.trace.whole_calls > whole_calls:
+            self._refuse_if_objects_changed()
         return result
 
     def _refuse_if_objects_changed(self) -> None:
@@ -173,7 +174,8 @@ class _Session:
         """Another way to trace, if this attempt came to nothing and there is one."""
         choices, failure = self.choices, self.outcome.failure
         if failure is None and not self.changed:
-            return replace(choices, watches_objects=True) if self._failed and not choices.watches_objects else None
+            must_watch = self.trace.whole_calls and not choices.watches_objects
+            return replace(choices, watches_objects=True) if must_watch else None
         if isinstance(failure, loops.NeedsUnrolling):
             return replace(choices, unrolls_training=True)
         if failure is not None and self.trace.has_guesses:

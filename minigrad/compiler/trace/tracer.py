@@ -62,6 +62,7 @@ class Trace:
         # The real one is drawn from when the program runs.
         self.generator: Any = copy.deepcopy(outer.generator if outer else generator())
         self.is_open, self.reads_memory_order = outer is None, False
+        self.whole_calls = 0  # How often a user's function has become one instruction.
         self.has_guesses = False  # Whether some values are not this call's real ones, as a loop was not run.
         # Errors that no op recovered from. If the function returns all the same, it caught one and took a detour.
         self.errors: list[tuple[int, Exception]] = []
@@ -107,6 +108,7 @@ class Trace:
         if not self.is_open:
             raise CompileError(_KEPT)
         self.lineage[0].reads_memory_order |= function in (np.ravel, np.reshape)  # They may have order="K" or "A".
+        self.lineage[0].whole_calls += isinstance(function, Guarded)
         written = tree.mapped(self.written, given)
         fixed_shape |= function in _FIXED_SHAPE or isinstance(getattr(function, "__self__", function), np.ufunc)
         fixed_shape &= all(tracer.variable.is_array or tracer.variable.weak for tracer in tracers)
