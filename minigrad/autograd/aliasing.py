@@ -27,24 +27,24 @@ class Alias(enum.Enum):
 
 
 @dataclass(slots=True, eq=False)
-class Step:
+class Link:
     """One op on the way from a base to a view."""
 
     op: Op
     settings: Settings
-    before: Step | None
+    before: Link | None
 
-    def from_the_base(self) -> list[Step]:
-        steps = [self]
-        while steps[-1].before is not None:
-            steps.append(steps[-1].before)
-        return steps[::-1]
+    def from_the_base(self) -> list[Link]:
+        links = [self]
+        while links[-1].before is not None:
+            links.append(links[-1].before)
+        return links[::-1]
 
     def taken_on(self, array: Array, prepared: Function = lambda settings: settings) -> Array:
-        """What NumPy gives for all the steps so far."""
-        for step in self.from_the_base():
-            forward = _AS_IN_NUMPY.get(step.op, getattr(step.op.forward, "function", step.op.forward))
-            array = guard.call(forward, [array], prepared(step.settings))
+        """What NumPy gives for all the links so far."""
+        for link in self.from_the_base():
+            forward = _AS_IN_NUMPY.get(link.op, getattr(link.op.forward, "function", link.op.forward))
+            array = guard.call(forward, [array], prepared(link.settings))
         return array
 
     def gives_a_view_of(self, array: Array) -> bool:
@@ -53,30 +53,30 @@ class Step:
         return result is array or result.base is array
 
     def positions(self, base_shape: Shape) -> Array:
-        """Take the steps on an array of flat indices, to find which elements of the base the view covers."""
+        """Follow the links on an array of flat indices, to find which elements of the base the view covers."""
         return self.taken_on(np.arange(math.prod(base_shape)).reshape(base_shape))
 
 
-def of(step: Step, inherited: Alias, base: Array, source_shape: Shape, out: Array) -> Alias:
-    """The tie between a base and `out`, given the tie of the view that the last step was taken on."""
+def of(link: Link, inherited: Alias, base: Array, source_shape: Shape, out: Array) -> Alias:
+    """The tie between a base and `out`, given the tie of the view that the last link starts from."""
     if inherited is Alias.SNAPSHOT or not out.size or isinstance(base, np.generic):
         return Alias.COPY
     if isinstance(out, np.generic):
         return Alias.SNAPSHOT
-    if step.op in (shape.broadcast_to, complex_parts.real, complex_parts.imag):
+    if link.op in (shape.broadcast_to, complex_parts.real, complex_parts.imag):
         return Alias.READ_ONLY
-    if step.op is index.getitem:
-        return Alias.COPY if index.has_arrays(step.settings["index"]) else inherited
-    if step.op in _ALWAYS_VIEWS or (step.op is shape.reshape and _long_axes(source_shape) == _long_axes(out.shape)):
+    if link.op is index.getitem:
+        return Alias.COPY if index.has_arrays(link.settings["index"]) else inherited
+    if link.op in _ALWAYS_VIEWS or (link.op is shape.reshape and _long_axes(source_shape) == _long_axes(out.shape)):
         return inherited
 
     # Whether a reshape copies depends on the order of the axes in memory. An empty array in that order will tell.
     is_in_c_order = base.ndim < 2 or base.flags.c_contiguous
-    if is_in_c_order and step.before is None and step.op.built_in:
+    if is_in_c_order and link.before is None and link.op.built_in:
         return inherited
-    if step.gives_a_view_of(np.empty_like(base, bool)):
+    if link.gives_a_view_of(np.empty_like(base, bool)):
         return inherited
-    return Alias.DOUBTFUL if not is_in_c_order and step.gives_a_view_of(np.empty(base.shape, bool)) else Alias.COPY
+    return Alias.DOUBTFUL if not is_in_c_order and link.gives_a_view_of(np.empty(base.shape, bool)) else Alias.COPY
 
 
 def _long_axes(sizes: Shape) -> list[int]:

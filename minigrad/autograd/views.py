@@ -1,7 +1,7 @@
 """Views: `z[0][1] = v` changes `z`, as in NumPy, though no Tensor's array is ever written to.
 
-A view remembers its base, and the steps that led from there to it. A write through the view is a write to the base.
-When the base has changed, the view takes those steps again. Which results are views is decided in `aliasing.py`.
+A view remembers its base, and the links that led from there to it. A write through the view is a write to the base.
+When the base has changed, the view follows those links again. Which results are views is decided in `aliasing.py`.
 """
 
 from __future__ import annotations
@@ -13,9 +13,9 @@ from typing import Any
 
 from minigrad.arrays import Array, Settings
 from minigrad.autograd import aliasing, diagnose
-from minigrad.autograd.aliasing import Alias, Step
+from minigrad.autograd.aliasing import Alias, Link
 from minigrad.autograd.graph import Node
-from minigrad.autograd.mode import grad_mode, recording
+from minigrad.autograd.mode import grad_enabled, grad_mode
 from minigrad.autograd.tensor import Tensor, wrap
 from minigrad.errors import GraphError
 from minigrad.loans import usual_type
@@ -68,10 +68,10 @@ class Detached(Tensor):
 class View(Tensor):
     """Some of the elements of a base Tensor."""
 
-    __slots__ = ("_alias", "_base", "_has_graph", "_last_node", "_last_values", "_seen", "_seen_node", "_step")
+    __slots__ = ("_alias", "_base", "_has_graph", "_last_node", "_last_values", "_link", "_seen", "_seen_node")
 
-    def __init__(self, base: Tensor, step: Step, alias: Alias, values: Array, node: Node | None, has_graph: bool):
-        self._base, self._step, self._alias, self._has_graph = base, step, alias, has_graph
+    def __init__(self, base: Tensor, link: Link, alias: Alias, values: Array, node: Node | None, has_graph: bool):
+        self._base, self._link, self._alias, self._has_graph = base, link, alias, has_graph
         self._note(values, node)
 
     def _note(self, values: Array, node: Node | None) -> None:
@@ -85,8 +85,8 @@ class View(Tensor):
             return
         with grad_mode(self._has_graph):
             fresh = wrap(base._storage, base._node)
-            for step in self._step.from_the_base():
-                fresh = step.op(fresh, **step.settings)
+            for link in self._link.from_the_base():
+                fresh = link.op(fresh, **link.settings)
                 fresh = wrap(fresh._storage, fresh._node)
         self._note(fresh._storage, fresh._node if self._has_graph else self._last_node)
 
@@ -111,17 +111,17 @@ class View(Tensor):
         self._last_node, self._has_graph, self._alias = node, False, Alias.SNAPSHOT
 
     def _become(self, new: Any) -> None:
-        base, step = self._base, self._step
+        base, link = self._base, self._link
         if hasattr(self, "_leaf"):
             return super()._become(new)
         if self._alias is not Alias.WRITABLE:
             raise GraphError(diagnose.ONE_ELEMENT if self._alias is Alias.SNAPSHOT else diagnose.READ_ONLY)
-        if recording.get() and not self._has_graph and base._node is not None and base._node.parents:
+        if grad_enabled.get() and not self._has_graph and base._node is not None and base._node.parents:
             raise GraphError(diagnose.UNRECORDED_VIEW)
-        if step.op is index.getitem and step.before is None:
-            base._become(index.setitem(base, new, **step.settings))
+        if link.op is index.getitem and link.before is None:
+            base._become(index.setitem(base, new, **link.settings))
         else:
-            flat = index.setitem(wrap(base._storage, base._node).reshape(-1), new, index=(step.positions(base.shape),))
+            flat = index.setitem(wrap(base._storage, base._node).reshape(-1), new, index=(link.positions(base.shape),))
             base._become(flat.reshape(base.shape))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
@@ -131,8 +131,8 @@ class View(Tensor):
             return super().__deepcopy__(memo)
         twin = deepcopy(base._owner, memo)
         with grad_mode(True):
-            for step in self._step.from_the_base():
-                twin = step.op(twin, **step.settings)
+            for link in self._link.from_the_base():
+                twin = link.op(twin, **link.settings)
         return twin
 
     def _is_outdated(self) -> bool:
@@ -148,25 +148,25 @@ def result(op: Op, args: Sequence[Any], settings: Settings, out: Array, node: No
             # Old values may be picked out and gathered, as for a plot, and then stay marked as old.
             if not op.views and op not in (assemble.stack, assemble.concatenate, shape.copy):
                 raise GraphError(diagnose.OUTDATED_READ)
-            return View(arg._base, arg._step, Alias.SNAPSHOT, out, node, has_graph=True)
+            return View(arg._base, arg._link, Alias.SNAPSHOT, out, node, has_graph=True)
     source = args[0]
     if not op.views or not isinstance(source, Tensor):
         return wrap(out, node)
 
     if type(source) is View and not hasattr(source, "_leaf"):
-        base, before, inherited, has_graph = source._base, source._step, source._alias, source._has_graph
+        base, before, inherited, has_graph = source._base, source._link, source._alias, source._has_graph
     else:
         base = source if is_result(source) else Reading(source, source._storage, None)
         before, inherited, has_graph = None, Alias.WRITABLE, True
-    step = Step(op, settings, before)
-    alias = aliasing.of(step, inherited, base._storage, source.shape, out)
+    link = Link(op, settings, before)
+    alias = aliasing.of(link, inherited, base._storage, source.shape, out)
     if inherited is Alias.SNAPSHOT and type(base) is Reading:
         alias = Alias.SNAPSHOT
     if alias is Alias.COPY:
         return wrap(out, node)
     if alias is Alias.DOUBTFUL:
         return Detached(out, node, base_of(base), diagnose.DOUBTFUL_RESHAPE)
-    return View(base, step, alias, out, node, has_graph and (recording.get() or base._node is None))
+    return View(base, link, alias, out, node, has_graph and (grad_enabled.get() or base._node is None))
 
 
 def detached(tensor: Tensor) -> Tensor:

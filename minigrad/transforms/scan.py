@@ -27,7 +27,7 @@ def scan(step: Function, carry: Any, xs: Any = None, length: int | None = None) 
     call = Call((carry, xs))
     xs = tree.converted(as_data, xs, is_branch)
     length = _length(xs, length)
-    loop = _Loop(step, carry, xs)
+    loop = _FlatStep(step, carry, xs)
     carry, inputs = tree.leaves(loop.carry, Tensor | int | float), tree.leaves(xs, Tensor)
 
     if length:
@@ -60,7 +60,7 @@ def scan_first(count: Any, step: Function, xs: list[Any]) -> Any:
     """The ys of a scan over the first `count` rows. Compiled, one program serves every count, and adds spare rows."""
     if (compiler := tracing.get()) is None:
         return scan(step, None, [x[:count] for x in xs])[1]
-    loop = _Loop(step, None, xs := list(map(as_data, xs)))
+    loop = _FlatStep(step, None, xs := list(map(as_data, xs)))
     if (stacked := compiler.loop(loop, [], xs, count)) is None:
         raise CompileError("One step cannot stand for all of these.")
     return tree.refilled(loop.y, list(map(plain, stacked)))
@@ -79,7 +79,7 @@ def _length(xs: Any, length: int | None) -> int:
     return next(iter(found.values()))
 
 
-class _Loop:
+class _FlatStep:
     """The user's step, on flat lists of Tensors. It holds the carry and the ys to one form."""
 
     def __init__(self, step: Function, carry: Any, xs: Any) -> None:

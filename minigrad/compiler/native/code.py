@@ -19,7 +19,7 @@ def type_name(dtype: np.dtype[Any], lanes: int = 1) -> str:
     return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
 
 
-class Function:
+class Routine:
     """A function being written. It takes a table of addresses, and returns whether all its requirements held."""
 
     def __init__(self, name: str, declarations: dict[str, str]) -> None:
@@ -156,7 +156,7 @@ class Value:
 
     __slots__ = ("code", "dtype", "lanes", "name", "type")
 
-    def __init__(self, code: Function, name: str, dtype: np.dtype[Any], lanes: int = 1) -> None:
+    def __init__(self, code: Routine, name: str, dtype: np.dtype[Any], lanes: int = 1) -> None:
         self.code, self.name, self.dtype, self.lanes, self.type = code, name, dtype, lanes, type_name(dtype, lanes)
 
     def __str__(self) -> str:

@@ -9,23 +9,23 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from minigrad import arrays
+from minigrad.arrays import Function
 from minigrad.compiler.native import machine
-from minigrad.compiler.native.code import BYTE, INDEX, Function
+from minigrad.compiler.native.code import BYTE, INDEX, Routine
 from minigrad.compiler.native.fusion import Group
 from minigrad.compiler.native.memory import Memory
 from minigrad.compiler.native.nests import Nest
 from minigrad.compiler.native.places import Locator
-from minigrad.compiler.native.steps import SMALL, Product, Repeat
+from minigrad.compiler.native.tasks import SMALL, Product, Repeat
 from minigrad.compiler.program import Variable
 
 # LLVM takes more than proportionally longer over a longer function, so a long kernel is cut into several.
-_STEPS_IN_A_FUNCTION = 400
+_TASKS_IN_A_FUNCTION = 400
 # About how many operations a loop does before it looks for Ctrl-C: a few milliseconds' worth.
 _WORK_BETWEEN_BREATHS = 1 << 24
 
 
-def build(groups: Sequence[Group], memory: Memory) -> tuple[arrays.Function, list[Variable]]:
+def build(groups: Sequence[Group], memory: Memory) -> tuple[Function, list[Variable]]:
     """`kernel(arena, *arguments)`, which returns whether its requirements held, and those arguments."""
     writer = _Writer(memory)
     writer.function("run", groups)
@@ -34,7 +34,7 @@ def build(groups: Sequence[Group], memory: Memory) -> tuple[arrays.Function, lis
 
 
 def _length(groups: Iterable[Group]) -> int:
-    return sum(len(each.steps) for group in groups for each in group.flattened())
+    return sum(len(each.tasks) for group in groups for each in group.flattened())
 
 
 def _pieces(groups: Sequence[Group]) -> list[list[Group]]:
@@ -43,28 +43,28 @@ def _pieces(groups: Sequence[Group]) -> list[list[Group]]:
     for group in groups:
         if (length := _length([group])) > room:
             pieces.append([])
-            room = _STEPS_IN_A_FUNCTION
+            room = _TASKS_IN_A_FUNCTION
         pieces[-1].append(group)
         room -= length
     return pieces
 
 
 def _work(group: Group) -> int:
-    step = group.steps[0]
-    if type(step) is Repeat:
-        return (step.length if type(step.length) is int else 1) * max(1, sum(map(_work, group.body)))
-    return math.prod(group.shape or ()) * (step.operands[0].shape[-2] if type(step) is Product else len(group.steps))
+    task = group.tasks[0]
+    if type(task) is Repeat:
+        return (task.length if type(task.length) is int else 1) * max(1, sum(map(_work, group.body)))
+    return math.prod(group.shape or ()) * (task.operands[0].shape[-2] if type(task) is Product else len(group.tasks))
 
 
 class _Writer:
     def __init__(self, memory: Memory) -> None:
         self.memory, self.layout = memory, memory.layout
-        self.functions: list[Function] = []
+        self.functions: list[Routine] = []
         self.declarations: dict[str, str] = {}
         self.arguments: dict[Variable, int] = {}  # With their places in the table, where the arena comes first.
 
     def function(self, name: str, groups: Sequence[Group]) -> None:
-        code = Function(name, self.declarations)
+        code = Routine(name, self.declarations)
         self.functions.append(code)
         memory, uses = self.memory, Counter(self._used_here(groups))
 
@@ -93,20 +93,20 @@ class _Writer:
             return []
         return [home for group in groups for home in (*self.memory.used_by(group), *self._used_here(group.body))]
 
-    def _block(self, code: Function, groups: Sequence[Group], locate: Locator) -> None:
+    def _block(self, code: Routine, groups: Sequence[Group], locate: Locator) -> None:
         if len(pieces := _pieces(groups)) > 1:
             for piece in pieces:
                 self.function(name := f"piece{len(self.functions)}", piece)
                 code.require_call(name, "ptr %table")
             return
         for group in groups:
-            if type(group.steps[0]) is Repeat:
+            if type(group.tasks[0]) is Repeat:
                 self._repeat(code, group, locate)
             else:
                 Nest(code, group, self.layout, locate).write()
 
-    def _repeat(self, code: Function, group: Group, locate: Locator) -> None:
-        loop = group.steps[0]
+    def _repeat(self, code: Routine, group: Group, locate: Locator) -> None:
+        loop = group.tasks[0]
         is_fixed = type(loop.length) is int
         length = code.constant(loop.length, INDEX) if is_fixed else code.load(locate(loop.length), INDEX)
         turns = max(1, _WORK_BETWEEN_BREATHS // max(1, sum(map(_work, group.body))))

@@ -1,4 +1,4 @@
-"""Rewriting instructions as the steps that a kernel can do. Whatever does not fit stays a NumPy call."""
+"""Rewriting instructions as the tasks that a kernel can do. Whatever does not fit stays a NumPy call."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from minigrad.compiler import program
 from minigrad.compiler.native import indexing, ufuncs
 from minigrad.compiler.native.code import BOOL, INDEX
 from minigrad.compiler.native.layout import Layout
-from minigrad.compiler.native.steps import Call, Map, Product, Reduce, Repeat, Require, Step, Write
+from minigrad.compiler.native.tasks import InPython, Map, Product, Reduce, Repeat, Require, Store, Task
 from minigrad.compiler.program import Instruction, Program, Variable, check
 from minigrad.ops import facade, index
 from minigrad.ops.elementwise import keep
@@ -42,7 +42,7 @@ def _needs(condition: Any) -> None:
 
 
 class Lowering:
-    """The steps for a program, or for the body of a loop, which uses the `captured` variables of an `outer` one."""
+    """The tasks for a program, or for the body of a loop, which uses the `captured` variables of an `outer` one."""
 
     def __init__(
         self,
@@ -52,7 +52,7 @@ class Lowering:
         captured: Collection[Variable] = (),
     ) -> None:
         self.layout, self._outer, self._captured = layout, outer, captured
-        self.steps: list[Step] = []
+        self.tasks: list[Task] = []
         self._made: dict[tuple[Any, ...], Variable] = {}
         self._items: dict[Variable, dict[int, Variable]] = {}  # The variables that unpack each loop's results.
         for each in instructions:
@@ -65,7 +65,7 @@ class Lowering:
                 self._lower(each)
             except Unsupported:
                 self._items.pop(each.out, None)
-                self.steps.append(Call(each.out, each.variables, each))
+                self.tasks.append(InPython(each.out, each.variables, each))
 
     def _unpacks_a_loop(self, each: Instruction) -> bool:
         return each.function is operator.getitem and type(each.args[0]) is Variable and each.args[0] in self._items
@@ -78,7 +78,7 @@ class Lowering:
             return self._loop(self._items[out], *args)
         _needs(all(map(_is_native, [out, *tree.leaves((args, options), Variable | np.ndarray | np.generic)])))
         if function is check:
-            self.steps.append(Require([self._map(None, args[0], dtype=BOOL)]))
+            self.tasks.append(Require([self._map(None, args[0], dtype=BOOL)]))
         elif out.weak:
             self._on_numbers(instruction)
         elif function is operator.getitem and type(args[0]) is Variable:
@@ -120,7 +120,7 @@ class Lowering:
         if out is None:
             shape = np.broadcast_shapes(*[each.shape for each in operands])
             out = self.layout.new(shape, BOOL if function in (np.less, np.equal) else dtype)
-        self.steps.append(Map(out, operands, function, dtypes))
+        self.tasks.append(Map(out, operands, function, dtypes))
         return out
 
     def _operand(self, arg: Any, dtype: np.dtype[Any]) -> Variable:
@@ -162,7 +162,7 @@ class Lowering:
         self._ufunc(instruction)
         if out.kind is int or instruction.function in (operator.truediv, operator.pow):
             size = self._map(np.absolute, self._map(instruction.ufunc, *instruction.args, dtype=float))
-            self.steps.append(Require([self._map(np.less, size, 2.0**53 if out.kind is int else math.inf)]))
+            self.tasks.append(Require([self._map(np.less, size, 2.0**53 if out.kind is int else math.inf)]))
 
     def _copy(self, source: Variable) -> Variable:
         """The same values in fresh memory, in C order."""
@@ -207,7 +207,7 @@ class Lowering:
         given = self._map(None, indices, dtype=INDEX)
         wanted = self._map(np.where, self._map(np.less, given, 0), self._map(np.add, given, length), given, dtype=INDEX)
         safe = self._map(np.minimum, self._map(np.maximum, wanted, 0), length - 1)
-        self.steps.append(Require([self._map(np.equal, safe, wanted)]))
+        self.tasks.append(Require([self._map(np.equal, safe, wanted)]))
         return safe
 
     def _write(self, out: Variable, values: Any, indices: Sequence[index.Index], is_added: bool = False) -> None:
@@ -215,8 +215,8 @@ class Lowering:
         for value, parts in zip(values, indices):
             operand, part = self._operand(value, out.dtype), self._indexed(out, parts)
             _needs(operand.ndim <= part.ndim)
-            writes += [Write(out, [operand], part, is_added)] if part.size else []
-        self.steps += writes
+            writes += [Store(out, [operand], part, is_added)] if part.size else []
+        self.tasks += writes
 
     def _join(self, out: Variable, function: Any, pieces: Any, axis: Any) -> None:
         _needs(type(axis) is int and type(pieces) in (list, tuple) and all(hasattr(p, "shape") for p in pieces))
@@ -242,7 +242,7 @@ class Lowering:
         is_long = ufunc is np.add and out.dtype == np.float32 and x.size > out.size * LONG_SUM
         total = self.layout.new(out.shape, float) if is_long else out  # float32 would lose digits.
         initial = ufuncs.identity(ufunc, out.dtype) if initial is None else initial
-        self.steps.append(Reduce(total, [x], ufunc, self._expanded(total, missing), initial))
+        self.tasks.append(Reduce(total, [x], ufunc, self._expanded(total, missing), initial))
         if is_long:
             self._map(None, total, out=out)
 
@@ -267,7 +267,7 @@ class Lowering:
             missing = (*[-3] * (a.ndim == 1), -2, *[-1] * (b.ndim == 1))
             self._combine(out, np.add, self._map(np.multiply, left, right), missing)
         else:
-            self.steps.append(Product(out, [left, right]))
+            self.tasks.append(Product(out, [left, right]))
 
     # Loops.
 
@@ -301,9 +301,9 @@ class Lowering:
         results, stacks = rename(results), {i: out for i, out in outs.items() if i >= count}
         for i, stack in stacks.items():
             row = layout.view(stack, layout.model(stack)[0, ...], ((counter, layout.strides(stack)[0]),))
-            body.steps.append(Write(stack, [body._operand(results[i], stack.dtype)], row, False))
+            body.tasks.append(Store(stack, [body._operand(results[i], stack.dtype)], row, False))
         new = {old: body._map(None, each, out=layout.new(old.shape, old.dtype)) for old, each in zip(carries, results)}
-        self.steps.append(Repeat(counter, length, is_reversed, body.steps, new, list(stacks.values())))
+        self.tasks.append(Repeat(counter, length, is_reversed, body.tasks, new, list(stacks.values())))
         for i in outs.keys() - stacks.keys():
             self._map(None, carries[i], out=outs[i])
 

@@ -17,7 +17,7 @@ from minigrad import tree
 from minigrad.arrays import Array
 from minigrad.compiler.native.fusion import Group
 from minigrad.compiler.native.layout import Layout
-from minigrad.compiler.native.steps import Call, Repeat
+from minigrad.compiler.native.tasks import InPython, Repeat
 from minigrad.compiler.program import Program, Variable
 
 _ALIGNMENT = 64  # A vector that straddles two cache lines takes twice as long to load or store.
@@ -81,9 +81,9 @@ class Memory:
 
     def used_by(self, group: Group) -> list[Variable]:
         """The memory that a group itself reads or writes, leaving out the body of a loop."""
-        step = group.steps[0]
-        if type(step) is Repeat:
-            return [step.counter, *([step.length] if isinstance(step.length, Variable) else [])]
+        task = group.tasks[0]
+        if type(task) is Repeat:
+            return [task.counter, *([task.length] if isinstance(task.length, Variable) else [])]
         return list(map(self.layout.home, group.reads | group.writes))
 
     def _predecessors(self, program: Program) -> dict[Variable, int]:
@@ -122,5 +122,5 @@ class Memory:
 
 
 def _made_in_python(group: Group) -> Variable | None:
-    step = group.steps[0]
-    return step.out if type(step) is Call else None if group.is_native else step.counter
+    task = group.tasks[0]
+    return task.out if type(task) is InPython else None if group.is_native else task.counter

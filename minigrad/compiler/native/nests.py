@@ -9,31 +9,31 @@ import operator
 import numpy as np
 
 from minigrad.compiler.native import machine, tiles, ufuncs
-from minigrad.compiler.native.code import BOOL, Cell, Function, Value
+from minigrad.compiler.native.code import BOOL, Cell, Routine, Value
 from minigrad.compiler.native.fusion import Group
 from minigrad.compiler.native.layout import Layout
 from minigrad.compiler.native.places import Locator, Place, Position, Spot, arranged, blocks, lanes_for
-from minigrad.compiler.native.steps import SMALL, Map, Product, Reduce, Require, Write
+from minigrad.compiler.native.tasks import SMALL, Map, Product, Reduce, Require, Store
 from minigrad.compiler.program import Variable
 from minigrad.ops.sums import LONG_SUM
 
 
 class Nest:
-    def __init__(self, code: Function, group: Group, layout: Layout, locate: Locator) -> None:
+    def __init__(self, code: Routine, group: Group, layout: Layout, locate: Locator) -> None:
         self.code, self.group, self.shape = code, group, group.shape or ()
         self.place_of = functools.partial(Place, code, locate, layout)
-        self.steps = [step for step in group.steps if type(step) is not Product]
-        loaded = [operand for step in self.steps for operand in step.operands if operand not in group.holds]
-        self.kept = [root for root in group.holds if root in group.stored]
-        self.written = [*self.kept, *(step.part for step in self.steps if type(step) in (Reduce, Write))]
+        self.tasks = [task for task in group.tasks if type(task) is not Product]
+        loaded = [operand for task in self.tasks for operand in task.operands if operand not in group.in_registers]
+        self.kept = [root for root in group.in_registers if root in group.stored]
+        self.written = [*self.kept, *(task.part for task in self.tasks if type(task) in (Reduce, Store))]
         self.places = {each: self.place_of(each, len(self.shape)) for each in dict.fromkeys(loaded + self.written)}
         self.totals: dict[Reduce, _Total] = {}
 
     def write(self) -> None:
-        if type(first := self.group.steps[0]) is Product:
+        if type(first := self.group.tasks[0]) is Product:
             left, right = (self.place_of(operand, len(self.shape) + 1) for operand in first.operands)
             for spot, value in tiles.product(left, right, self.shape, first.operands[0].shape[-2]):
-                self._write_steps(spot, {first.out: value})
+                self._write_tasks(spot, {first.out: value})
         else:
             places = self.places
             self.shape = arranged(self.shape, list(places.values()), [places[each] for each in self.written])
@@ -41,12 +41,12 @@ class Nest:
             self._write_axes((), self.shape[-1])
 
     def _choose_lanes(self) -> int:
-        maps = [step for step in self.steps if type(step) is Map]
+        maps = [task for task in self.tasks if type(task) is Map]
         # Of a product of many numbers, one lane's share could overflow though the whole does not.
-        has_product = any(type(step) is Reduce and step.function is np.multiply for step in self.steps)
-        if has_product or any(step.function in ufuncs.ONE_AT_A_TIME for step in maps):
+        has_product = any(type(task) is Reduce and task.function is np.multiply for task in self.tasks)
+        if has_product or any(task.function in ufuncs.ONE_AT_A_TIME for task in maps):
             return 1
-        dtypes = [place.dtype for place in self.places.values()] + [step.out.dtype for step in maps]
+        dtypes = [place.dtype for place in self.places.values()] + [task.out.dtype for task in maps]
         lanes = machine.CPU.vector_bytes // max(dtypes, key=lambda dtype: (dtype.kind == "f", dtype.itemsize)).itemsize
         if any(place.is_scattered() for place in self.places.values()):
             return min(lanes, 8, lanes_for(self.shape[-1]))
@@ -56,33 +56,33 @@ class Nest:
     def _write_axes(self, positions: tuple[Position, ...], count: int) -> None:
         """The loops over the axes that have no position yet."""
         depth = len(positions)
-        starting = [step for step in self.steps if type(step) is Reduce and self._depth_of(step) == depth]
-        for step in starting:
-            self.totals[step] = _Total(step, self.code, self.lanes)
+        starting = [task for task in self.tasks if type(task) is Reduce and self._depth_of(task) == depth]
+        for task in starting:
+            self.totals[task] = _Total(task, self.code, self.lanes)
         if depth == len(self.shape):
-            self._write_steps(Spot(positions, count, self.lanes), {})
+            self._write_tasks(Spot(positions, count, self.lanes), {})
         else:
             is_last = depth == len(self.shape) - 1
             # With constant positions, small arrays can live in registers.
-            is_unrolled = math.prod(self.shape) <= SMALL and len(self.steps) * math.prod(self.shape[:-1]) <= 4 * SMALL
+            is_unrolled = math.prod(self.shape) <= SMALL and len(self.tasks) * math.prod(self.shape[:-1]) <= 4 * SMALL
             for position, size in blocks(self.code, self.shape[depth], self.lanes if is_last else 1, is_unrolled):
                 self._write_axes((*positions, position), size if is_last else count)
-        for step in starting:
-            self._finish(step, positions, count)
+        for task in starting:
+            self._finish(task, positions, count)
 
-    def _depth_of(self, step: Reduce) -> int:
+    def _depth_of(self, task: Reduce) -> int:
         """How many loops are around those that all add into the same vector."""
-        strides, depth = self.places[step.part].strides, len(self.shape)
+        strides, depth = self.places[task.part].strides, len(self.shape)
         while depth and (not strides[depth - 1] or (depth == len(self.shape) and self.shape[-1] <= self.lanes)):
             depth -= 1
         return depth
 
-    def _finish(self, step: Reduce, positions: tuple[Position, ...], count: int) -> None:
-        place, total = self.places[step.part], self.totals[step]
+    def _finish(self, task: Reduce, positions: tuple[Position, ...], count: int) -> None:
+        place, total = self.places[task.part], self.totals[task]
         value = total.result(across_lanes=not place.strides[-1])
         whole = (*positions, *[Position(None, 0)] * (len(self.shape) - len(positions)))
         spot = Spot(whole, min(count, value.lanes), value.lanes)
-        before = value.like(step.initial)
+        before = value.like(task.initial)
         # The loops around this one may come back to the same elements. Only their first visit starts afresh.
         returning = [position for position, stride in zip(positions, place.strides) if not stride]
         if any(offset for _, offset in returning):
@@ -91,22 +91,22 @@ class Nest:
             before = before.where(functools.reduce(operator.or_, counters).equals(0), place.load(spot))
         place.store(spot, total.combine(before, value))
 
-    def _write_steps(self, spot: Spot, values: dict[Variable, Value]) -> None:
+    def _write_tasks(self, spot: Spot, values: dict[Variable, Value]) -> None:
         def value_of(operand: Variable) -> Value:
             if operand not in values:
                 values[operand] = self.places[operand].load(spot)
             return values[operand]
 
-        for step in self.steps:
-            operands = list(map(value_of, step.operands))
-            if type(step) is Map:
-                values[step.out] = ufuncs.FORMS[step.function](*map(Value.cast, operands, step.dtypes))
-            elif type(step) is Require:
+        for task in self.tasks:
+            operands = list(map(value_of, task.operands))
+            if type(task) is Map:
+                values[task.out] = ufuncs.FORMS[task.function](*map(Value.cast, operands, task.dtypes))
+            elif type(task) is Require:
                 self.code.require(operands[0].cast(BOOL).first(spot.count))
-            elif type(step) is Reduce:
-                self.totals[step].take_in(operands[0].cast(step.out.dtype), spot.count)
+            elif type(task) is Reduce:
+                self.totals[task].take_in(operands[0].cast(task.out.dtype), spot.count)
             else:
-                self.places[step.part].store(spot, operands[0].cast(step.out.dtype), step.is_added)
+                self.places[task.part].store(spot, operands[0].cast(task.out.dtype), task.is_added)
         for root in self.kept:  # Last, as a new carry may be written over the old one.
             self.places[root].store(spot, values[root])
 
@@ -114,14 +114,14 @@ class Nest:
 class _Total:
     """A reduction in progress, with a running result in each lane."""
 
-    def __init__(self, step: Reduce, code: Function, lanes: int) -> None:
-        self.combine = ufuncs.FORMS[step.function]
-        self.identity = code.constant(ufuncs.identity(step.function, step.out.dtype), step.out.dtype, lanes)
+    def __init__(self, task: Reduce, code: Routine, lanes: int) -> None:
+        self.combine = ufuncs.FORMS[task.function]
+        self.identity = code.constant(ufuncs.identity(task.function, task.out.dtype), task.out.dtype, lanes)
         self.running = Cell(self.identity)
         # A long sum in float64 also adds up what rounding drops. One in float32 has been given a float64 result.
-        (terms,) = step.operands
-        is_long = step.function is np.add and terms.dtype == float and terms.size > step.out.size * LONG_SUM
-        self.lost = Cell(self.identity) if is_long and step.out.dtype == float else None
+        (terms,) = task.operands
+        is_long = task.function is np.add and terms.dtype == float and terms.size > task.out.size * LONG_SUM
+        self.lost = Cell(self.identity) if is_long and task.out.dtype == float else None
 
     def take_in(self, term: Value, count: int) -> None:
         term = term.padded(count, self.identity)

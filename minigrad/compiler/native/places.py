@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from minigrad.arrays import Shape
-from minigrad.compiler.native.code import INDEX, Function, Value, joined
+from minigrad.compiler.native.code import INDEX, Routine, Value, joined
 from minigrad.compiler.native.layout import Layout
-from minigrad.compiler.native.steps import SMALL
+from minigrad.compiler.native.tasks import SMALL
 from minigrad.compiler.program import Variable
 
 Locator: TypeAlias = Callable[[Variable], str]  # Gives the pointer to a root's memory.
@@ -37,7 +37,7 @@ class Spot(NamedTuple):
         return (*self.positions[:-1], self.positions[-1].plus(lane))
 
 
-def blocks(code: Function, length: int, size: int, is_unrolled: bool = False) -> Iterator[tuple[Position, int]]:
+def blocks(code: Routine, length: int, size: int, is_unrolled: bool = False) -> Iterator[tuple[Position, int]]:
     """The start and size of each block along an axis. The code that the caller writes for one may land in a loop."""
     whole = 0 if is_unrolled or length < 2 * size else length // size * size
     if whole:
@@ -52,7 +52,7 @@ def lanes_for(count: int) -> int:
 
 
 class Place:
-    def __init__(self, code: Function, locate: Locator, layout: Layout, variable: Variable, ndim: int) -> None:
+    def __init__(self, code: Routine, locate: Locator, layout: Layout, variable: Variable, ndim: int) -> None:
         self.code, self.dtype = code, variable.dtype
         self.strides = layout.strides(variable, ndim)
         self.pointer = code.moved(locate(layout.root(variable)), self.dtype, layout.offset(variable))

@@ -14,14 +14,14 @@ from minigrad.compiler.native.fusion import Group, fuse
 from minigrad.compiler.native.layout import Layout
 from minigrad.compiler.native.lowering import Lowering
 from minigrad.compiler.native.memory import Banks, Memory
-from minigrad.compiler.native.steps import Call
+from minigrad.compiler.native.tasks import InPython
 from minigrad.compiler.program import Program, Variable
 from minigrad.compiler.replay.source import Body, NumPySource, freeing
 
 
 def kernel_body(program: Program, names: Namespace) -> Body:
     layout, outputs = Layout(), program.results
-    groups = fuse(Lowering(program.instructions, layout).steps, outputs, layout)
+    groups = fuse(Lowering(program.instructions, layout).tasks, outputs, layout)
     places = Memory(program, layout, groups)
     writer = _Writer(program, names, places)
     writer.open_banks()
@@ -88,12 +88,12 @@ class _Writer:
                 self._kernel(list(run))
                 continue
             for group in run:
-                if type(group.steps[0]) is Call:
-                    self._call(group.steps[0])
+                if type(group.tasks[0]) is InPython:
+                    self._call(group.tasks[0])
                 else:
                     self._repeat(group)
 
-    def _call(self, call: Call) -> None:
+    def _call(self, call: InPython) -> None:
         for operand in call.operands:
             self.expose(operand)
         self.lines += self.source.statement(call.instruction)
@@ -104,7 +104,7 @@ class _Writer:
 
     def _repeat(self, group: Group) -> None:
         """A loop with a NumPy call in it goes round in Python."""
-        loop, outer_lines, outer_names = group.steps[0], self.lines, self.in_python
+        loop, outer_lines, outer_names = group.tasks[0], self.lines, self.in_python
         self.lines, self.in_python = [], outer_names | {loop.counter}
         self.block(group.body)
         turns = f"range({self.names.code(loop.length)}){'[::-1]' * loop.is_reversed}"

@@ -1,4 +1,4 @@
-"""A matrix product, a tile at a time. Each tile is added up in registers, and then handed to the steps that follow."""
+"""A matrix product, a tile at a time. Each tile is added up in registers, and then handed to the tasks that follow."""
 
 import math
 import operator

@@ -34,7 +34,7 @@ from minigrad.transforms.reachable import is_an_iterator, reachable
 
 
 @dataclass
-class Body:
+class TracedStep:
     """One step, as Tensors on Tracers. A loop's gradients are traced after it, in the same Trace."""
 
     trace: Trace
@@ -53,7 +53,7 @@ class NeedsUnrolling(CompileError):
     """A gradient was taken through a loop that trains, which only its separate steps can give."""
 
 
-class Loop:
+class LoopTracer:
     """Traces the step of a scan once. The state that the step writes, such as weights, rides in the carry."""
 
     def __init__(self, overlay: Overlay, step: Any, carry: list[Tensor], xs: list[Tensor]) -> None:
@@ -62,7 +62,7 @@ class Loop:
         self.attributes: list[tuple[Any, str, Any]] = []  # Those that the step assigns to, with their values before it.
         self.groups: list[list[Slot]] = []  # The slots that it changes. Those in a group stay equal, as step counts do.
 
-    def traced(self) -> Body | None:
+    def traced(self) -> TracedStep | None:
         """None if one step cannot stand for all, as when it creates an optimizer's state or branches on its x."""
         before = python_state(self.step.step)
         if any(is_an_iterator(each.value) for each in before):  # It would hide a change.
@@ -93,7 +93,7 @@ class Loop:
             leaves = iter([by_slot.get(slot, leaf) for slot, leaf in slots(instance, name, old).items()])
             object.__setattr__(instance, name, tree.mapped(lambda _, leaves=leaves: next(leaves), old))  # type: ignore[misc]
 
-    def _trial(self) -> Body | None:
+    def _trial(self) -> TracedStep | None:
         trace, start, is_recorded = Trace(self.outer), next(ranks), is_grad_enabled()
         self.starts = [wrap(_leaves(self.attributes)[group[0]]) for group in self.groups]
         with self.overlay.undoing_writes() as log:
@@ -115,7 +115,7 @@ class Loop:
             self.attributes, self.groups = attributes, list(groups.values())
             return None
         new_state = [wrap(new_leaves[group[0]]) for group in self.groups]
-        return Body(trace, start, 0, [*carry, *state], xs, [], [*new, *new_state], ys, [])
+        return TracedStep(trace, start, 0, [*carry, *state], xs, [], [*new, *new_state], ys, [])
 
     @property
     def trains(self) -> bool:
@@ -124,7 +124,7 @@ class Loop:
         owners = [instance for instance, _, _ in self.attributes if id(instance) in changed]
         return not all(isinstance(each, Tensor) and not each.requires_grad for each in owners)
 
-    def results(self, body: Body, length: Any) -> list[Tensor] | None:
+    def results(self, body: TracedStep, length: Any) -> list[Tensor] | None:
         """The last carry and the stacked ys. None if the step's own backward pass would reach the steps before it."""
         count, given = len(self.carry), [*self.carry, *self.starts, *self.xs]
         if self.trains:
@@ -200,7 +200,7 @@ def _leaf(values: Array) -> Any:
     return tensor
 
 
-def _prepare_for_gradients(body: Body, given: list[Tensor]) -> list[Tensor]:
+def _prepare_for_gradients(body: TracedStep, given: list[Tensor]) -> list[Tensor]:
     """Returns the recorded Tensors that the step uses from outside."""
     roots = [each._node for each in (*body.new_carry, *body.ys) if each._node]
     body.captured, captured = _cut_loose(roots, body.trace, body.start)
@@ -251,7 +251,7 @@ def _cut_loose(roots: list[Node], trace: Trace, start: int) -> tuple[list[Tensor
     return [leaf for leaf, _ in outside.values()], [tensor for _, tensor in outside.values()]
 
 
-def _looped(body: Body, inputs: Sequence[Array], length: int, is_reversed: bool) -> list[Array]:
+def _looped(body: TracedStep, inputs: Sequence[Array], length: int, is_reversed: bool) -> list[Array]:
     """The last carry and the stacked ys."""
     is_ours = all(map(uses_only_our_rules, (*body.new_carry, *body.ys)))
     outputs = (loop if is_ours else users_loop)(*inputs, body=body, length=length, is_reversed=is_reversed)
@@ -259,12 +259,12 @@ def _looped(body: Body, inputs: Sequence[Array], length: int, is_reversed: bool)
 
 
 @op(complex=True)
-def loop(*inputs: Array, body: Body, length: int, is_reversed: bool) -> Outputs:
+def loop(*inputs: Array, body: TracedStep, length: int, is_reversed: bool) -> Outputs:
     """The inputs are the carry, the xs and what is captured. The outputs are the carry, the ys and what is saved."""
     return Outputs(dict(enumerate(_run(body, inputs, length, is_reversed))))
 
 
-def _run(body: Body, inputs: Sequence[Array], length: Any, is_reversed: bool) -> list[Array]:
+def _run(body: TracedStep, inputs: Sequence[Array], length: Any, is_reversed: bool) -> list[Array]:
     """Write the loop down as one instruction."""
     count, stacked = len(body.carry), [*body.ys, *body.saved]
     given = [symbolic(every_value(plain(each))) for each in (*body.carry, *body.xs)]
@@ -290,7 +290,7 @@ def _run(body: Body, inputs: Sequence[Array], length: Any, is_reversed: bool) ->
     return parts
 
 
-def _guess(body: Body, length: int) -> tuple[Array, ...] | None:
+def _guess(body: TracedStep, length: int) -> tuple[Array, ...] | None:
     """Results of the right form, as if every step were the first. To run a long loop in NumPy would take too long."""
     root = body.trace.lineage[0]
     if root.runs_loops:
@@ -303,7 +303,7 @@ def _guess(body: Body, length: int) -> tuple[Array, ...] | None:
     return (*carry, *(np.repeat(np.asarray(y)[None], length, 0) for y in examples[len(carry) :]))
 
 
-def _loop_rule(g: Outputs, out: Any, *inputs: Array, body: Body, length: int, is_reversed: bool) -> list[Array]:
+def _loop_rule(g: Outputs, out: Any, *inputs: Array, body: TracedStep, length: int, is_reversed: bool) -> list[Array]:
     """Go through the steps backwards. Carry the gradient of the carry, and the sums for what is captured."""
     trace, count, is_recorded = body.trace, len(body.carry), isinstance(out, Tensor)
     stacked, first_captured = [*body.ys, *body.saved], count + len(body.xs)
@@ -327,7 +327,7 @@ def _loop_rule(g: Outputs, out: Any, *inputs: Array, body: Body, length: int, is
         new = [*found[: len(floats)], *map(operator.add, carry[len(floats) :], found[len(floats) :])]
         new = [spread(leaf, levels=levels_of(old)) for leaf, old in zip(new, carry)]
     xs, saved = [*body.xs, *body.saved, *g_of_ys], [*carry, *_unrepeatable(trace, first)] if is_recorded else []
-    backwards = Body(trace, body.start, first, carry, xs, body.captured, new, found[len(carry) :], saved)
+    backwards = TracedStep(trace, body.start, first, carry, xs, body.captured, new, found[len(carry) :], saved)
 
     kept = [output(out, position=count + len(body.ys) + i) for i in range(len(body.saved))]
     given_xs = [*inputs[count:first_captured], *kept, *given_g]
@@ -343,7 +343,7 @@ def _ancestors(tensors: list[Tensor]) -> set[Node]:
     return set(ancestry(tensor._node for tensor in tensors if tensor._node))
 
 
-def _carries_that_matter(body: Body, g: Outputs, ys: list[Tensor]) -> list[int]:
+def _carries_that_matter(body: TracedStep, g: Outputs, ys: list[Tensor]) -> list[int]:
     """The others would get a gradient of 0, and 0 times an infinite slope is NaN."""
     found: list[int] = []
     while True:

@@ -1,4 +1,4 @@
-"""The few kinds of step that a program comes down to. Each operand is a Variable, broadcast as NumPy would."""
+"""The few kinds of task that a program comes down to. Each operand is a Variable, broadcast as NumPy would."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Reduce:
 
 
 @dataclass(eq=False)
-class Write:
+class Store:
     """Puts its operand into a part of an array, or adds it there."""
 
     out: Variable
@@ -59,7 +59,7 @@ class Product:
 
 
 @dataclass(eq=False)
-class Call:
+class InPython:
     """Left to Python."""
 
     out: Variable
@@ -74,9 +74,9 @@ class Repeat:
     counter: Variable
     length: Variable | int
     is_reversed: bool
-    steps: list[Step]
+    tasks: list[Task]
     carries: dict[Variable, Variable]
-    stacks: list[Variable]  # Those that its steps write a row into on each turn.
+    stacks: list[Variable]  # Those that its tasks write a row into on each turn.
     out = None
 
     @property
@@ -84,4 +84,4 @@ class Repeat:
         return [*self.carries, *([self.length] if isinstance(self.length, Variable) else [])]
 
 
-Step: TypeAlias = Map | Reduce | Write | Require | Product | Call | Repeat
+Task: TypeAlias = Map | Reduce | Store | Require | Product | InPython | Repeat
