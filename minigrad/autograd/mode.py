@@ -8,7 +8,7 @@ from minigrad.arrays import F
 from minigrad.errors import GraphError
 from minigrad.threads import ThreadVar
 
-grad_enabled: ThreadVar[bool] = ThreadVar(True)
+grad_on: ThreadVar[bool] = ThreadVar(True)
 
 # Whether the rules that are running are themselves being recorded, for a higher derivative.
 recording_rules: ThreadVar[bool] = ThreadVar(False)
@@ -22,10 +22,10 @@ class grad_mode:
         self._tokens: list[Any] = []
 
     def __enter__(self) -> None:
-        self._tokens.append(grad_enabled.set(self.enabled))
+        self._tokens.append(grad_on.set(self.enabled))
 
     def __exit__(self, *exception: object) -> None:
-        grad_enabled.reset(self._tokens.pop())
+        grad_on.reset(self._tokens.pop())
 
     def __call__(self, function: F) -> F:
         if inspect.isgeneratorfunction(function):
@@ -47,4 +47,4 @@ def no_grad() -> grad_mode:
 
 def is_grad_enabled() -> bool:
     """Whether this thread is recording ops. Under `no_grad` it is not."""
-    return grad_enabled.get()
+    return grad_on.get()

@@ -11,7 +11,7 @@ import numpy as np
 from minigrad.arrays import FLOATS, Array, to_array
 from minigrad.autograd import diagnose, journal, tensor, views
 from minigrad.autograd.leaves import FRESH, SPENT, STALE, Leaf
-from minigrad.autograd.mode import grad_enabled, no_grad
+from minigrad.autograd.mode import grad_on, no_grad
 from minigrad.autograd.numpy_api import NumPyAPI
 from minigrad.errors import DTypeError, GraphError, ShapeError
 from minigrad.ops import elementwise, index, linalg
@@ -40,14 +40,14 @@ class Mutable(NumPyAPI, Stateful):
 
     def _become(self: Any, new: Any) -> None:
         """Every write ends here. `new` has this Tensor's shape and dtype."""
-        if type(self._node) is Leaf and grad_enabled.get():
+        if type(self._node) is Leaf and grad_on.get():
             raise diagnose.changed_leaf()
         journal.note_write(self)
         old, values = self._storage, new._storage
         # NumPy writes into the same memory, so an array keeps its order there, and a 0-d array stays an array.
         if (old.ndim > 1 and old.flags.c_contiguous != values.flags.c_contiguous) or isinstance(values, np.generic):
             values = index.setitem(old, values, index=(...,))
-        self._storage, self._node = values, new._node if grad_enabled.get() else self._node
+        self._storage, self._node = values, new._node if grad_on.get() else self._node
 
     @property
     def is_leaf(self) -> bool:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from minigrad.arrays import Array, Function, Settings, Shape, read_only
 from minigrad.autograd import diagnose, dispatch
 from minigrad.autograd.graph import Node
-from minigrad.autograd.mode import grad_enabled, recording_rules
+from minigrad.autograd.mode import grad_on, recording_rules
 from minigrad.errors import ShapeError, UnsupportedError
 from minigrad.ops import complex_parts, elementwise, index, linalg
 from minigrad.ops import shape as shape_ops
@@ -73,7 +73,7 @@ class NumPyAPI(Operand):
         def record(op: Op, args: Sequence[Any], settings: Settings) -> Tensor: ...
 
     def _is_recorded(self) -> bool:
-        return self._node is not None and grad_enabled.get()
+        return self._node is not None and grad_on.get()
 
     shape: Shape = _of_the_array("shape")
     ndim: int = _of_the_array("ndim")

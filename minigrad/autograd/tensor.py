@@ -13,7 +13,7 @@ from minigrad.arrays import COMPLEX, FLOATS, Array, Settings, in_type
 from minigrad.autograd import diagnose, saving, views
 from minigrad.autograd.graph import Node, ancestry, backpropagate
 from minigrad.autograd.leaves import Leaf, accumulate
-from minigrad.autograd.mode import grad_enabled
+from minigrad.autograd.mode import grad_on
 from minigrad.autograd.mutation import Mutable
 from minigrad.errors import GraphError, ShapeError
 from minigrad.ops import guard, outputs
@@ -72,11 +72,7 @@ class Tensor(Mutable):
             diagnose.check_for_column_against_vector(op, values, out)
 
         node = None
-        if (
-            any(parents)
-            and grad_enabled.get()
-            and ((op.complex and out.dtype in FLOATS) or _has_a_slope(op, values, out))
-        ):
+        if any(parents) and grad_on.get() and ((op.complex and out.dtype in FLOATS) or _has_a_slope(op, values, out)):
             node = Node(op, parents, values, settings, out)
             if not op.saves:
                 saving.keep_only_shapes(node)

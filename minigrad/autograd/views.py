@@ -15,7 +15,7 @@ from minigrad.arrays import Array, Settings
 from minigrad.autograd import aliasing, diagnose
 from minigrad.autograd.aliasing import Alias, Link
 from minigrad.autograd.graph import Node
-from minigrad.autograd.mode import grad_enabled, grad_mode
+from minigrad.autograd.mode import grad_mode, grad_on
 from minigrad.autograd.tensor import Tensor, wrap
 from minigrad.errors import GraphError
 from minigrad.loans import usual_type
@@ -116,7 +116,7 @@ class View(Tensor):
             return super()._become(new)
         if self._alias is not Alias.WRITABLE:
             raise GraphError(diagnose.ONE_ELEMENT if self._alias is Alias.SNAPSHOT else diagnose.READ_ONLY)
-        if grad_enabled.get() and not self._has_graph and base._node is not None and base._node.parents:
+        if grad_on.get() and not self._has_graph and base._node is not None and base._node.parents:
             raise GraphError(diagnose.UNRECORDED_VIEW)
         if link.op is index.getitem and link.before is None:
             base._become(index.setitem(base, new, **link.settings))
@@ -166,7 +166,7 @@ def result(op: Op, args: Sequence[Any], settings: Settings, out: Array, node: No
         return wrap(out, node)
     if alias is Alias.DOUBTFUL:
         return Detached(out, node, base_of(base), diagnose.DOUBTFUL_RESHAPE)
-    return View(base, link, alias, out, node, has_graph and (grad_enabled.get() or base._node is None))
+    return View(base, link, alias, out, node, has_graph and (grad_on.get() or base._node is None))
 
 
 def detached(tensor: Tensor) -> Tensor:

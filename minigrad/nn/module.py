@@ -26,6 +26,7 @@ _setting_modes: ThreadVar[frozenset[int]] = ThreadVar(frozenset())
 
 
 _HAVE_NO_NAMES = (Tensor, np.ndarray)
+_HOLD_NOTHING = frozenset([int, float, bool, str, type(None)])
 
 
 class Parameter(Tensor):
@@ -112,9 +113,8 @@ class Module(Stateful):
 
     def _attributes(self) -> Iterable[tuple[str, Any]]:
         """Own parameters, then own buffers, then the rest: the order that PyTorch uses."""
-        return sorted(
-            vars(self).items(), key=lambda item: (not isinstance(item[1], Parameter), not isinstance(item[1], Buffer))
-        )
+        held = [item for item in vars(self).items() if type(item[1]) not in _HOLD_NOTHING]
+        return sorted(held, key=lambda item: (not isinstance(item[1], Parameter), not isinstance(item[1], Buffer)))
 
     def _named(self, kind: Any) -> Iterator[tuple[str, Any]]:
         """Each member of a kind once, under the first of its names."""
@@ -304,10 +304,10 @@ def members(value: Any, deep: bool = True, outer: tuple[int, ...] = ()) -> Itera
     def inside(item: Any) -> tree.Branches:
         if isinstance(item, Module):
             return item._attributes() if deep or item is value else None
-        return tree.branches(item)
+        return None if isinstance(item, Tensor) else tree.branches(item)
 
     for path, item in tree.walk(value, inside, outer=outer):
-        if isinstance(item, Module | Parameter | Buffer):
+        if isinstance(item, (Module, Parameter, Buffer)):
             yield ".".join(map(str, path)), item
         elif isinstance(item, set | frozenset) and any(isinstance(each, Module | Parameter) for each in item):
             raise StateError(f"{path[-1]} is a set, which has no order to save its layers in. Use a list or a dict.")

@@ -13,7 +13,7 @@ import numpy as np
 from minigrad.arrays import Array
 from minigrad.autograd.gradients import gradients, gradients_or_zeros, graph_of
 from minigrad.autograd.graph import Node, backpropagate
-from minigrad.autograd.mode import grad_enabled, grad_mode
+from minigrad.autograd.mode import grad_mode, grad_on
 from minigrad.autograd.tensor import Tensor, wrap
 from minigrad.errors import NonFiniteError
 from minigrad.ops import plain
@@ -66,7 +66,7 @@ class Point:
 
         def gradient(*arguments: Tensor) -> Tensor:
             *inputs, upstream = arguments
-            create_graph = grad_enabled.get()
+            create_graph = grad_on.get()
             with grad_mode(True):
                 variables = [x.copy() if x.requires_grad else Tensor(x, requires_grad=True) for x in inputs]
                 out = self.function(*variables)

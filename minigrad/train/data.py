@@ -159,8 +159,10 @@ def with_fitted_columns(model: Module, x: Any, y: Any = None) -> tuple[Any, Any]
 
 def as_features(x: Array, model: Module) -> Array:
     """A vector is one feature per example, if that is what the model's first layer takes."""
+    if x.ndim != 1:
+        return x
     first = next((module for module in model.modules() if not isinstance(module, Sequential)), None)
-    return x[:, None] if x.ndim == 1 and isinstance(first, Linear) and first.in_features == 1 else x
+    return x[:, None] if isinstance(first, Linear) and first.in_features == 1 else x
 
 
 def scale_report(original: Any, array: Array, what: str) -> str | None:

@@ -32,13 +32,14 @@ _FRESH_SOURCES |= {
     "sample_n",
     "scipy.stats._qmc",
 }
+_INERT = {int, float, bool, str, type(None), tuple, list, dict, types.CellType, Tensor, np.ndarray}
 
 
 class OtherGenerators:
     """Those that a function can reach without calling `mg.generator()`. They draw once for all the examples."""
 
     def __init__(self, function: Any) -> None:
-        objects = {id(each): each for each in reachable(function)}.values()
+        objects = {id(each): each for each in reachable(function) if type(each) not in _INERT}.values()
         names = set[str]().union(*map(_names_of, objects))
         streams = list(filter(None, map(stream_of, objects)))
         streams += global_streams() if any(map(_may_lead_to_global_streams, names)) else []  # They are slow to read.

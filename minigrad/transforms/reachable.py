@@ -66,8 +66,8 @@ def reachable(root: Any, attributes_of: Callable[[type], Mapping[str, Any]] = va
             seen.add((kind, "class"))
             open_class(kind)
         attributes = _dict_of(value) if kind.__dictoffset__ else {}
-        own = list(attributes.values())
-        unvisited.extend(each for each in gc.get_referents(value) if not _is_among(each, [kind, attributes, *own]))
+        known = {id(kind), id(attributes), *map(id, attributes.values())}
+        unvisited.extend([each for each in gc.get_referents(value) if id(each) not in known])
         for name, item in attributes.items():
             is_long = type(item) in (list, tuple, dict) and len(item) > 1000
             is_foreign = is_the_users(home := type(item).__module__) and home != kind.__module__
@@ -99,10 +99,6 @@ def reachable(root: Any, attributes_of: Callable[[type], Mapping[str, Any]] = va
             unvisited += [item for name in named for item in unnamed.pop(name)]
 
 
-def _is_among(value: Any, others: list[Any]) -> bool:
-    return id(value) in map(id, others)
-
-
 @lru_cache(maxsize=1024)
 def is_the_users(module: str | None) -> bool:
     return str(module).partition(".")[0] not in _LIBRARIES
@@ -110,7 +106,7 @@ def is_the_users(module: str | None) -> bool:
 
 def is_an_iterator(value: Any) -> bool:
     """Nothing shows whether one has been advanced. An open file, as in a logger, does not count."""
-    return issubclass(type(value), Iterator) and not issubclass(type(value), io.IOBase)
+    return hasattr(type(value), "__next__") and not issubclass(type(value), io.IOBase)
 
 
 @lru_cache(maxsize=1024)

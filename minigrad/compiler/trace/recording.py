@@ -16,7 +16,7 @@ from minigrad import tree
 from minigrad.arrays import Function, Settings
 from minigrad.autograd import Tensor
 from minigrad.autograd.leaves import Leaf
-from minigrad.autograd.mode import grad_enabled
+from minigrad.autograd.mode import grad_on
 from minigrad.autograd.views import View
 from minigrad.compiler.capture import hooks
 from minigrad.compiler.namespace import Code
@@ -262,8 +262,8 @@ class _Session:
         captured, names = self.inputs.captured, self.inputs.names
         for kind in (Tensor, Leaf, Optimizer):
             hooks.intercept_state(kind)
-        is_on = f"({names.name(grad_enabled.peek)}() is None or {names.name(grad_enabled)}.get())"
-        captured.require(is_on if grad_enabled.get() else f"not {is_on}", "the gradient mode")
+        is_on = f"({names.name(grad_on.peek)}() is None or {names.name(grad_on)}.get())"
+        captured.require(is_on if grad_on.get() else f"not {is_on}", "the gradient mode")
         # NumPy's dispatch reaches users' ops without the function's naming them.
         is_unchanged = f"len({names.name(registry.HISTORY)}) == {len(registry.HISTORY)}"
         captured.require(is_unchanged, "the ops for NumPy functions")
