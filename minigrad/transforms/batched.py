@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
+import traceback
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
@@ -95,7 +96,7 @@ class Batched(ArrayFacade):
         if tree.leaves(args, Operand):
             raise error
         for level in self.levels:  # This one is dealt with here, and the user's function never sees it.
-            level.errors = [each for each in level.errors if each not in (error, error.__cause__)]
+            level.errors = [each for each in level.errors if not _is_part_of(each, error)]
         is_ours = guard.is_ours(function) and not isinstance(function, guard.Guarded)
         is_partly_shared = any(hasattr(arg, "shape") and not levels_of(arg) for arg in args)
         if is_ours and is_partly_shared and function not in batch_rules.RULES:
@@ -139,6 +140,15 @@ class Batched(ArrayFacade):
                 elif level in levels_of(share):
                     share = sum_of_examples(share, level=level)
         return share
+
+
+def _is_part_of(earlier: Exception, error: Exception) -> bool:
+    """Whether it was raised in the same failed call. To index, NumPy tries several conversions and reports the last."""
+    if earlier.__traceback__ is None:  # Python 3.11 gives none to an error that only NumPy has seen.
+        return type(earlier) is UnknownValueError
+    failed = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
+    callers = [frame for frame, _ in traceback.walk_stack(earlier.__traceback__.tb_frame)]
+    return earlier in (error, error.__cause__) or any(frame in failed for frame in callers)
 
 
 def _note(error: Exception, levels: Levels) -> Exception:

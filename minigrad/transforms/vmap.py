@@ -20,6 +20,7 @@ from minigrad.transforms.batched import (
     levels_of,
     moved,
     one_by_one,
+    open_levels,
 )
 from minigrad.transforms.calls import Call, as_data, is_branch, transformed
 from minigrad.transforms.draws import OtherGenerators, drawing_separately
@@ -79,6 +80,8 @@ def _mapped(f: Function, in_axes: Any, out_axes: Any, /, *args: Any, **options: 
         # If f caught an error, or drew from another generator, then it did so once for all the examples.
         if level.size > 1 and (not others.can_be_watched or level.errors or others.have_drawn()):
             results = one_by_one(level, f, examples(), options)
+        for each in open_levels.get():  # A traceback would keep f's own Tensors alive, so that they looked shared.
+            each.errors = [Exception() for _ in each.errors]
         return _with_axes(stacked, results, out_axes, "the result", tree.is_container)
 
     others = OtherGenerators((f, given, options))

@@ -719,3 +719,28 @@ def test_a_function_that_can_reach_sys_does_not_crash(compile):
 def test_scipys_pure_functions_compile_through_their_decorators(compile):
     f = compile(lambda x: x * scipy.linalg.solve(np.eye(1), np.ones(1)) * scipy.special.logsumexp([0.0]))
     assert not f(X).any() and f.eager_calls == 0
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    ("call", "x"),
+    [
+        (lambda x: np.select([x > 0, x < 0], [x, 1]), np.ones(2, np.float32)),
+        (lambda x: np.linalg.norm(x, 0), np.array([np.nan, np.inf, 1])),
+        (np.linalg.norm, np.float16([300, 400])),
+        (lambda x: np.polyval([1, 2], x), np.array([np.inf])),
+        (np.angle, np.array([True])),
+        (lambda x: np.inner(x, x), np.ones(2, np.float32)),
+        (np.nan_to_num, np.array(1.0)),
+    ],
+)
+def test_a_call_on_a_bare_array_gives_what_numpy_does(call, x):
+    compiled = mg.compile(call, backend="numpy")
+    compiled(np.ones_like(x))
+    assert type(compiled(x)) is type(call(x))
+    np.testing.assert_array_equal(compiled(x), call(x), strict=True)
+
+
+def test_a_call_on_a_bare_array_raises_what_numpy_does():
+    with pytest.raises(TypeError):
+        mg.compile(np.gradient)(np.array([True, False, True]))

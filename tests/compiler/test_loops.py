@@ -209,3 +209,21 @@ def test_a_captured_array_is_guarded_with_no_copy(layout):
     assert peak_of(lambda: total(np.ones(500))) < table.nbytes / 10 or not table.flags.forc
     table[7, 9] = 2
     assert total(np.ones(500))[9] == 501
+
+
+def test_a_backward_pass_in_the_step_reaches_the_xs():
+    xs = mg.Tensor(np.arange(3.0), requires_grad=True)
+    mg.compile(lambda: mg.scan(lambda carry, x: (carry, (x * x).backward()), None, xs))()
+    assert xs.grad.tolist() == [0, 2, 4]
+
+
+@pytest.mark.parametrize("view", [lambda t: t, lambda t: t[:]])
+def test_a_step_that_writes_into_its_xs_sees_that_in_later_rows(view):
+    def ys(t):
+        def step(carry, row):
+            t[(row[0] + 1) % 4] += row[1]
+            return carry, row[1] * 1
+
+        return mg.scan(step, None, (np.arange(4), view(t)))[1]
+
+    assert mg.compile(ys)(mg.Tensor(np.ones(4))).tolist() == ys(mg.Tensor(np.ones(4))).tolist() == [1, 2, 3, 4]

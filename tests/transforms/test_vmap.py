@@ -429,3 +429,18 @@ def test_a_number_in_a_tensor_is_no_key_but_a_weight_is():
     names = {key: position for position, key in enumerate(keys)}
     leaf.requires_grad = False
     assert [names[key] for key in keys] == list(range(5))
+
+
+def test_a_function_that_catches_an_error_may_write_to_its_own_tensors():
+    def f(k):
+        k[0, 0] = 1
+        return with_jitter(k)
+
+    matrices = np.stack([np.eye(2), np.ones((2, 2))])
+    assert_same(mg.vmap(f)(matrices), np.stack([with_jitter(k) for k in matrices]))
+
+
+def test_a_write_through_a_chosen_view_needs_no_loop():
+    calls = []
+    mg.vmap(lambda x, i: calls.append(x[i].ravel().__setitem__(0, 0)) or x)(np.ones((2, 3, 2, 2)), np.array([2, 0]))
+    assert len(calls) == 1

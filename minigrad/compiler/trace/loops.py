@@ -18,6 +18,7 @@ from minigrad.autograd.gradients import rejoined, uses_only_our_rules
 from minigrad.autograd.graph import Node, ancestry, backpropagate, between, ranks
 from minigrad.autograd.leaves import Leaf
 from minigrad.autograd.tensor import wrap
+from minigrad.autograd.views import base_of
 from minigrad.compiler.capture import hooks
 from minigrad.compiler.program import Program, Variable, draw, without_dead_work
 from minigrad.compiler.replay.source import run_loop
@@ -125,13 +126,15 @@ class LoopTracer:
         return not all(isinstance(each, Tensor) and not each.requires_grad for each in owners)
 
     def results(self, body: TracedStep, length: Any) -> list[Tensor] | None:
-        """The last carry and the stacked ys. None if the step's own backward pass would reach the steps before it."""
+        """The last carry and the stacked ys. None if the step reaches other steps by any way but the carry."""
         count, given = len(self.carry), [*self.carry, *self.starts, *self.xs]
+        sources = [[x, new] for x, new in zip(given, body.new_carry)] + [[x] for x in self.xs]
+        for leaf, each in zip([*body.carry, *body.xs], sources):  # Its own backward pass would go on from these.
+            if leaf._node and leaf._node.grad is not None and any(x.requires_grad for x in each):
+                return None
+        if any(instance is base_of(x) for instance, _, _ in self.attributes for x in self.xs):
+            return None
         if self.trains:
-            sources = [[x, new] for x, new in zip(given, body.new_carry)] + [[x] for x in self.xs]
-            for leaf, each in zip([*body.carry, *body.xs], sources):
-                if leaf._node and leaf._node.grad is not None and any(x.requires_grad for x in each):
-                    return None
             outside = [x._node for x in given if x._node]
             outside += [node for node in _ancestors([*body.new_carry, *body.ys]) if node.rank > body.start]
             values = zip(_run(body, list(map(plain, given)), length, False), [*body.new_carry, *body.ys])

@@ -45,6 +45,7 @@ _FIXED_SHAPE = {*OPERATORS, *VIEWS, facade.astype, check, draw, np.count_nonzero
 _FIXED_SHAPE |= {np.asarray}
 # These give a view or a copy according to the memory order of their input, which may differ on a later call.
 _MAY_BE_VIEWS = {facade.reshape, np.reshape, np.ravel, np.ascontiguousarray, np.asfortranarray}
+_DIFFER_UNLESS_FINITE = {np.linalg.norm, np.interp, np.polyval, np.gradient}  # Our versions, from NumPy's.
 _KEPT = "A value from an earlier trace, or from inside a scan, was kept. Return results rather than storing them."
 
 _expanding: ThreadVar[tuple[Function, ...]] = ThreadVar(())  # Our version of one of these may call NumPy's.
@@ -117,7 +118,7 @@ class Trace:
         key = (function, repr(tree.mapped(_identity, written))) if is_pure else object()
         instruction, reference = self._seen.get(key, (None, lambda: None))
         if (value := reference()) is None:
-            value = self._really_call(function, *given) if guess is None else guess
+            value = self.really_call(function, *given) if guess is None else guess
         if instruction is None or instruction.is_abandoned:
             is_view = function in _MAY_BE_VIEWS or any(_overlap(value, tracer.example) for tracer in tracers)
             instruction = Instruction(function, written[0], written[1], self.variable(value), is_view, not fixed_shape)
@@ -128,7 +129,7 @@ class Trace:
             self._seen[key] = instruction, weakref.ref(value) if type(value) is np.ndarray else lambda: value
         return self._traced(instruction, value, tracers)
 
-    def _really_call(self, function: Function, args: Sequence[Any], options: Settings) -> Any:
+    def really_call(self, function: Function, args: Sequence[Any], options: Settings) -> Any:
         if not {"raise", "call", "log"}.isdisjoint(np.geterr().values()):
             self.fail(CompileError("A program cannot raise on floating-point errors. Put np.errstate around the call."))
         has_guesses = self.lineage[0].has_guesses
@@ -196,6 +197,11 @@ def _composed(function: Function) -> Function | None:
     return ours if ours and is_ours(ours) and not is_known else None
 
 
+def _kind(value: Any) -> Any:
+    value = value.example if type(value) is Tracer else value
+    return type(value), np.shape(value), getattr(value, "dtype", None)
+
+
 def _overlap(a: Any, b: Any) -> bool:
     if type(a) is np.ndarray and a.base is None:  # The usual case: a result in memory of its own.
         return a is b or (type(b) is not np.ndarray and any(a is item for item in tree.leaves(b)))
@@ -251,12 +257,20 @@ class Tracer(ArrayFacade):
         return self.trace.record(function, args, options, fixed_shape=function is np.where and len(args) == 3)
 
     def _try(self, composed: Function, function: Function, args: Sequence[Any], options: Settings) -> Any:
-        """None if our version does not take these arguments. NumPy's own is then written down."""
+        """None unless our version gives the same kind of result as NumPy's. NumPy's own is then written down."""
         root, token = self.trace.lineage[0], _expanding.set((*_expanding.get(), function))
-        count = len(root.errors)
+        count, tracers = len(root.errors), tree.leaves((args, options), Tracer)
         try:
-            with ignoring_errors():
-                return composed(*args, **options)
+            with ignoring_errors(), np.errstate(all="ignore"):
+                expected = tree.mapped(_kind, self.trace.really_call(function, *tree.mapped(plain, (args, options))))
+                if not any(each.variable.dtype == np.float16 for each in tracers):  # Its rounding would show.
+                    result = composed(*args, **options)
+                    if type(result) is Tracer and not result.shape and expected[0] is not np.ndarray:
+                        result = result[()] if result.variable.kind is np.ndarray else result
+                    if tree.mapped(_kind, result) == expected:
+                        for each in (each for each in tracers if each.size and function in _DIFFER_UNLESS_FINITE):
+                            np.isfinite(each).holds()
+                        return result
             del root.errors[count:]
             return None
         finally:
