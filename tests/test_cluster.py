@@ -12,6 +12,8 @@ from numpy.testing import assert_allclose
 
 pytestmark = [pytest.mark.sweep, pytest.mark.filterwarnings("ignore::ResourceWarning")]
 
+ANY_PORT = {"dashboard_address": "127.0.0.1:0"}  # Even with no dashboard, Dask warns if its usual port is taken.
+
 
 @pytest.fixture
 def example(monkeypatch):
@@ -23,7 +25,9 @@ def example(monkeypatch):
 def client(request, example):
     options = {"processes": request.param == "processes", "protocol": "tcp://", "host": "127.0.0.1"}
     with (
-        LocalCluster(n_workers=2, threads_per_worker=1, dashboard_address=None, **options) as cluster,
+        LocalCluster(
+            n_workers=2, threads_per_worker=1, dashboard_address=None, scheduler_kwargs=ANY_PORT, **options
+        ) as cluster,
         Client(cluster) as client,
     ):
         yield client

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-import traceback
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
@@ -144,6 +143,8 @@ class Batched(ArrayFacade):
 
 def _is_part_of(earlier: Exception, error: Exception) -> bool:
     """Whether it was raised in the same failed call. To index, NumPy tries several conversions and reports the last."""
+    import traceback  # Only now, as it is slow to import.
+
     if earlier.__traceback__ is None:  # Python 3.11 gives none to an error that only NumPy has seen.
         return type(earlier) is UnknownValueError
     failed = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][1:]

@@ -224,7 +224,7 @@ def test_a_generated_scan_and_its_gradient_match_the_plain_loop(formulas, size, 
     shapes = [(size, size), (size, size), (length, size), (size, size)]
     args = [data.draw(layouts)(rng.normal(size=shape) / 2) for shape in shapes]
     with guard_bytes(data.draw(st.booleans())), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(kernels, "_STEPS_IN_A_FUNCTION", data.draw(st.sampled_from([400, 12])))
+        patch.setattr(kernels, "_TASKS_IN_A_FUNCTION", data.draw(st.sampled_from([400, 12])))
         compiled = mg.compile(both, backend="llvm")
         for scale in (1, 0.7):
             mg.manual_seed(0)
