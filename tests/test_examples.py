@@ -37,6 +37,7 @@ def test_line_fit(run, tmp_path):
     assert len(list(tmp_path.glob("figures/*.png"))) == 4
 
 
+@pytest.mark.sweep
 def test_neuron(run):
     out = run("neuron.py", "--epochs", "1000", "--lr", "1")
     assert (
@@ -46,6 +47,7 @@ def test_neuron(run):
     )
 
 
+@pytest.mark.sweep
 def test_custom_layer(run):
     assert "sign flipped" in run("custom_layer.py")
 

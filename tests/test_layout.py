@@ -60,6 +60,7 @@ def test_importing_loads_only_numpy():
     }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("missing", "code", "extra"),
     [

@@ -148,6 +148,7 @@ def test_backward_frees_saved_arrays_while_the_loss_is_still_held():
     assert saved() is None
 
 
+@pytest.mark.sweep
 def test_training_leaves_nothing_behind_with_the_collector_off(no_collector):
     model = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2))
     optimizer, x, y = optim.Adam(model.parameters()), np.ones((5, 3)), np.zeros(5, int)

@@ -185,6 +185,7 @@ def test_a_shuffle_of_rows_is_refused_before_it_loses_one(shuffle):
     assert matrix.ravel().tolist() == list(range(16)) and sorted(vector.tolist()) == list(range(8))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("row", [(), (3,)])
 def test_a_recurrence_by_assignment_takes_memory_in_proportion(row):
     def last(p, steps):

@@ -361,6 +361,7 @@ def test_large_products_and_long_sums_keep_their_digits(compile, dtype):
         assert_allclose(found, expected, rtol=20 * np.finfo(dtype).eps, strict=True)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_sums_over_millions_of_short_rows_keep_their_digits(compile, dtype):
     x = (100 + np.random.default_rng(0).random((3_000_000, 3))).astype(dtype)

@@ -270,6 +270,7 @@ def test_an_ode_and_its_gradient_are_one_kernel_whatever_the_length(sources):
     assert len(sources) == 2 and sources[0].count("\n") == sources[1].count("\n")
 
 
+@pytest.mark.sweep
 def test_a_long_program_is_cut_into_short_functions_and_waits_for_them_unless_asked(sources):
     def solve(y):
         for _ in range(40):

@@ -21,6 +21,7 @@ MUST_WORK += ["sum", "mean", "prod", "cumsum", "cumprod", "dot", "outer", "kron"
 MUST_WORK += ["transpose", "concatenate", "roll", "index [2, 0, 2]", "assign 1", "fft2", "irfftn", "cov", "convolve"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", CASES)
 @settings(max_examples=max(2, settings().max_examples // 10))
 @given(data=st.data())

@@ -194,6 +194,7 @@ def check(name, data):
         assert float(error / (from_input + from_sums)) < MARGIN, f"derivative {order + 1}"
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", CASES)
 @settings(max_examples=settings().max_examples // 8)
 @given(st.data())

@@ -229,6 +229,7 @@ MODULE_BUGS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", MODULE_BUGS)
 def test_a_planted_bug_in_a_module_is_caught(name, seed):
     forward, words = MODULE_BUGS[name]
@@ -254,6 +255,7 @@ def test_a_correct_module_with_a_train_method_of_its_own_passes(layer):
     check_module(layer(3, 2), (3,), examples=5)
 
 
+@pytest.mark.sweep
 def test_a_module_with_dropout_and_batch_statistics_passes_and_is_left_untouched(seed):
     model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.ReLU(), nn.Dropout(0.3), nn.Linear(4, 2)).eval()
     before, stream = model.state_dict(), mg.generator().bit_generator.state
