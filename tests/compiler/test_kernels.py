@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 import pytest
 from guard_bytes import guard_bytes
-from hypothesis import given, note, settings
+from hypothesis import Phase, given, note, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from numpy.testing import assert_allclose, assert_array_equal
@@ -360,7 +360,7 @@ def test_a_small_array_that_is_written_a_vector_at_a_time():
 @pytest.mark.sweep
 @pytest.mark.parametrize("name", [name for name in CASES if not name.startswith(("assign", "empty_like"))])
 @pytest.mark.filterwarnings("ignore::minigrad.errors.BroadcastWarning")
-@settings(max_examples=max(1, settings().max_examples // 10), phases=["generate"])
+@settings(max_examples=max(1, settings().max_examples // 10), phases=[Phase.generate])
 @given(data=st.data())
 def test_a_call_reaches_the_same_kernel_on_an_array_as_on_a_tensor(name, data, monkeypatch):
     """Only a Tensor can be assigned into."""
