@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from guard_bytes import guard_bytes
-from hypothesis import given, note, settings
+from hypothesis import Phase, given, note, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 from interrupts import interrupted
@@ -161,7 +161,7 @@ def test_every_op_and_its_gradient_match_eager_in_a_generated_expression(name, b
     function, strategy = CASES[name]
     around = st.sampled_from([lambda x: x * 0.5, np.sin, lambda x: abs(x) + 1, lambda x: x.T.T[...], lambda x: x])
 
-    @settings(share_of_examples(backend, 0.2, 0.14), phases=["generate"])
+    @settings(share_of_examples(backend, 0.2, 0.14), phases=[Phase.generate])
     @given(strategy, around, around, st.sampled_from([np.float64, np.float32]))
     def matches(arguments, before, after, dtype):
         moving = [i for i, x in enumerate(arguments) if isinstance(x, np.ndarray) and x.dtype.kind == "f"]
