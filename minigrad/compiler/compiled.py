@@ -15,7 +15,7 @@ import numpy as np
 from minigrad import settings, tree
 from minigrad.autograd import Tensor, is_grad_enabled
 from minigrad.compiler.program import CheckFailed
-from minigrad.compiler.replay.function import EAGER, MISS, Replay
+from minigrad.compiler.replay import EAGER, MISS, Replay
 from minigrad.compiler.trace.recording import Recording, record
 from minigrad.errors import CompileError, ignoring_errors, needs_extra
 from minigrad.ops.guard import importable_name

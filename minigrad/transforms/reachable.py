@@ -4,6 +4,7 @@ vmap and a compiled scan call a function once where a loop would call it many ti
 function changes none of these, and so draws from none of them.
 """
 
+import array
 import gc
 import io
 import sys
@@ -97,6 +98,17 @@ def reachable(root: Any, attributes_of: Callable[[type], Mapping[str, Any]] = va
         if not unvisited:
             named = [name for name in unnamed if name in mentioned or not _BY_TEXT.isdisjoint(mentioned)]
             unvisited += [item for name in named for item in unnamed.pop(name)]
+
+
+class Seen:
+    """An object as it was when reached. It equals a later sight of it, unless `+=` has changed its contents."""
+
+    def __init__(self, value: Any, contents: object) -> None:
+        has_bytes = issubclass(type(value), np.ndarray | bytearray | array.array | memoryview)
+        self.value, self._contents = value, np.asarray(value).tobytes() if has_bytes else id(contents)
+
+    def __eq__(self, other: Any) -> bool:
+        return self.value is other.value and self._contents == other._contents
 
 
 @lru_cache(maxsize=1024)

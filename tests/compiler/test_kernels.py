@@ -21,7 +21,7 @@ from programs import LAYOUTS
 import minigrad as mg
 from minigrad import Tensor, optim, tree
 from minigrad.compiler.native import kernels, machine, schedule, ufuncs
-from minigrad.compiler.replay.function import Replay
+from minigrad.compiler.replay import Replay
 from minigrad.compiler.trace.recording import record
 
 FLOATS = [np.float32, np.float64]

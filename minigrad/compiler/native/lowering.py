@@ -15,9 +15,9 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from minigrad import tree
 from minigrad.arrays import FLOATS, Function, Shape
 from minigrad.compiler import program
-from minigrad.compiler.native import indexing, ufuncs
+from minigrad.compiler.native import ufuncs
 from minigrad.compiler.native.code import BOOL, INDEX
-from minigrad.compiler.native.layout import Layout
+from minigrad.compiler.native.layout import Layout, as_view, indexed_view, is_supported_index
 from minigrad.compiler.native.tasks import InPython, Map, Product, Reduce, Repeat, Require, Store, Task
 from minigrad.compiler.program import Instruction, Program, Variable, check
 from minigrad.ops import facade, index
@@ -177,7 +177,7 @@ class Lowering:
             self._made[key] = make(self, source, *settings)
         return self._made[key]
 
-    # Views and indexing.
+    # Views and
 
     def _view(self, instruction: Instruction, *settings: Any) -> None:
         source, *rest = instruction.args
@@ -193,14 +193,14 @@ class Lowering:
 
     def _getitem(self, instruction: Instruction, parts: index.Index) -> None:
         if index.is_basic(parts):
-            self._view(instruction, indexing.as_view(parts))
+            self._view(instruction, as_view(parts))
         else:
             self._map(None, self._indexed(instruction.args[0], parts), out=instruction.out)
 
     def _indexed(self, x: Variable, parts: index.Index) -> Variable:
         """`x[parts]` as a view, even if there are arrays of indices among the parts."""
-        _needs(all(map(indexing.is_supported, parts)))
-        return indexing.view(self.layout, x, parts, functools.partial(self._once, Lowering._positions))
+        _needs(all(map(is_supported_index, parts)))
+        return indexed_view(self.layout, x, parts, functools.partial(self._once, Lowering._positions))
 
     def _positions(self, indices: Variable, length: int) -> Variable:
         """Indices counted from 0. One that is out of range fails the kernel, and is made harmless until it does."""

@@ -8,7 +8,6 @@ from collections import Counter
 
 import numpy as np
 
-from minigrad.compiler.namespace import Namespace, fits
 from minigrad.compiler.native import kernels, memory
 from minigrad.compiler.native.fusion import Group, fuse
 from minigrad.compiler.native.layout import Layout
@@ -16,7 +15,7 @@ from minigrad.compiler.native.lowering import Lowering
 from minigrad.compiler.native.memory import Banks, Memory
 from minigrad.compiler.native.tasks import InPython
 from minigrad.compiler.program import Program, Variable
-from minigrad.compiler.replay.source import Body, NumPySource, freeing
+from minigrad.compiler.source import Body, Namespace, NumPySource, fits, freeing
 
 
 def kernel_body(program: Program, names: Namespace) -> Body:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import array
 import operator
 from collections import defaultdict
 from collections.abc import Sequence
@@ -21,8 +20,8 @@ from minigrad.autograd.tensor import wrap
 from minigrad.autograd.views import base_of
 from minigrad.compiler.capture import hooks
 from minigrad.compiler.program import Program, Variable, draw, without_dead_work
-from minigrad.compiler.replay.source import run_loop
-from minigrad.compiler.trace.overlay import Overlay, Slot, form_of, slots
+from minigrad.compiler.source import run_loop
+from minigrad.compiler.trace.inputs import Overlay, Slot, form_of, slots
 from minigrad.compiler.trace.tracer import Trace, Tracer, innermost, symbolic, without_a_way_back
 from minigrad.errors import CompileError, ignoring_errors
 from minigrad.ops.op import op
@@ -31,7 +30,7 @@ from minigrad.ops.outputs import Outputs, output, parts_of
 from minigrad.ops.stand_in import every_value
 from minigrad.state import postponed
 from minigrad.transforms.batched import levels_of, moved, open_levels, spread, with_levels
-from minigrad.transforms.reachable import is_an_iterator, reachable
+from minigrad.transforms.reachable import Seen, is_an_iterator, reachable
 
 
 @dataclass
@@ -171,20 +170,11 @@ def _stepped(trace: Trace, step: Function, carry: list[Tensor], xs: list[Tensor]
         postponed.reset(token)
 
 
-def python_state(root: Any) -> list[_Identity]:
+def python_state(root: Any) -> list[Seen]:
     """Enough to tell whether any of the Python objects that it can reach has changed."""
-    return hooks.unheard(lambda: list(map(_Identity, reachable(root, hooks.attributes_of))))  # type: ignore[no-any-return]
-
-
-class _Identity:
-    def __init__(self, value: Any) -> None:
-        # `+=` changes an array's bytes, or a Tracer's variable.
-        self.value = value
-        has_bytes = issubclass(type(value), np.ndarray | bytearray | array.array | memoryview)
-        self.contents = np.asarray(value).tobytes() if has_bytes else id(symbolic(every_value(value)))
-
-    def __eq__(self, other: Any) -> bool:
-        return self.value is other.value and self.contents == other.contents
+    return hooks.unheard(
+        lambda: [Seen(each, symbolic(every_value(each))) for each in reachable(root, hooks.attributes_of)]
+    )  # type: ignore[no-any-return]
 
 
 def _placeholder(trace: Trace, like: Array, is_stacked: bool, requires_grad: bool) -> Tensor:

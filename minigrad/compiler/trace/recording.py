@@ -19,11 +19,10 @@ from minigrad.autograd.leaves import Leaf
 from minigrad.autograd.mode import grad_on
 from minigrad.autograd.views import View
 from minigrad.compiler.capture import hooks
-from minigrad.compiler.namespace import Code
 from minigrad.compiler.program import CheckFailed, Program, Variable, without_dead_work
+from minigrad.compiler.source import Code
 from minigrad.compiler.trace import loops
-from minigrad.compiler.trace.inputs import Inputs
-from minigrad.compiler.trace.overlay import Write
+from minigrad.compiler.trace.inputs import Inputs, Write
 from minigrad.compiler.trace.tracer import RecordingGenerator, Trace, Tracer, innermost, symbolic
 from minigrad.errors import CompileError, raise_if_interruption
 from minigrad.ops import plain, registry

@@ -1,22 +1,104 @@
-"""Writing a program out as Python that calls NumPy. The same text is what users read and what replays."""
+"""Writing values, conditions and programs as Python source. The same text is what users read and what replays."""
 
 from __future__ import annotations
 
+import builtins
+import keyword
+import math
 import operator
 import re
 import weakref
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from minigrad.arrays import Array, Function
-from minigrad.compiler.namespace import Namespace, fits
-from minigrad.compiler.program import Instruction, Program, Variable, check, draw
-from minigrad.compiler.replay import tuning
-from minigrad.ops import facade
+from minigrad import tree
+from minigrad.arrays import FLOATS, Array, Function
+from minigrad.compiler.program import CheckFailed, Instruction, Program, Variable, check, draw
+from minigrad.errors import ignoring_errors, raise_if_interruption
+from minigrad.ops import facade, linalg, shape, sums
+from minigrad.randomness import generator
+
+_TAKEN = {*dir(builtins), *keyword.kwlist, "run", "args", "kwargs", "held", "stream", "error", "length", "loop"}
+_ARRAYS = (np.ndarray, np.generic)
+
+
+class Code(str):
+    """Text that is already an expression."""
+
+
+class Namespace(dict[str, Any]):
+    """The objects that generated code refers to, by name."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            np=np, CheckFailed=CheckFailed, generator=generator, raise_if_interruption=raise_if_interruption
+        )
+        self._names: dict[int, str] = {}
+
+    def name(self, value: Any, hint: str = "c") -> str:
+        if id(value) not in self._names:
+            name = re.sub(r"\W|\d", "", hint).strip("_") or "f"
+            name = name if len(name) > 2 and name not in self and name not in _TAKEN else f"{name}{len(self)}_"
+            self._names[id(value)], self[name] = name, value
+        return self._names[id(value)]
+
+    def code(self, value: Any, texts: dict[Variable, str] | None = None) -> str:
+        """An expression for a value, or for a tree of them. `texts` has expressions to use in place of variables."""
+        return str(tree.fold(value, lambda leaf, path: self._leaf(leaf, texts or {}), self._container))
+
+    def _container(self, container: Any, items: list[str], path: tree.Path) -> str:
+        kind = type(container)
+        if isinstance(container, dict):
+            text = "{" + ", ".join(f"{self.code(key)}: {item}" for key, item in zip(container, items)) + "}"
+            return text if kind is dict else f"{self.name(kind, kind.__name__)}({text})"
+        if kind is tuple:
+            return f"({', '.join(items)}{',' * (len(items) == 1)})"
+        text = f"[{', '.join(items)}]"
+        return text if kind is list else f"{self.name(kind, kind.__name__)}._make({text})"
+
+    def _leaf(self, value: Any, texts: dict[Variable, str]) -> str:
+        kind = type(value)
+        if kind is Variable:
+            return texts.pop(value, str(value.name))
+        if kind is Code:
+            return str(value)
+        if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
+            return repr(value)
+        if kind is slice:
+            return f"slice{self.code((value.start, value.stop, value.step))}"
+        if isinstance(value, np.dtype) and value.isnative and getattr(np, value.name, None) is value.type:
+            return f"np.{value.name}"
+        return "..." if value is Ellipsis else self.name(value)
+
+    def function(self, function: Any) -> str:
+        owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "f")
+        if isinstance(owner, np.ufunc):
+            return f"{self.function(owner)}.{name}"
+        for prefix, module in (("np", np), ("np.linalg", np.linalg)):
+            if vars(module).get(name) is function:
+                return f"{prefix}.{name}"
+        return self.name(function, name)
+
+
+def is_true(condition: str, scope: dict[str, Any]) -> bool:
+    with ignoring_errors():
+        return bool(eval(condition, scope))
+    return False
+
+
+def fits(expression: str, variable: Variable, names: Namespace) -> str:
+    """A condition that a value has the type, shape and dtype that the program was traced with."""
+    kind = f"type({expression}) is {names.name(variable.kind, variable.kind.__name__)}"
+    if not variable.is_array:
+        return kind
+    if not variable.shape and variable.dtype.kind == "f":  # An optimizer turns a 0-d array into a NumPy scalar.
+        kind = f"isinstance({expression}, {names.name(_ARRAYS)})"
+    dtype = names.name(variable.dtype, "d")
+    return f"{kind} and {expression}.shape == {variable.shape} and {expression}.dtype == {dtype}"
 
 
 @dataclass
@@ -58,7 +140,7 @@ class NumPySource:
         return [f"{out.name} = {text}", f"if not ({fits(out.name, out, self.names)}): raise CheckFailed"]
 
     def expression(self, instruction: Instruction) -> str:
-        instruction = tuning.tuned(instruction) if self.tuned else instruction
+        instruction = _quicker(instruction) if self.tuned else instruction
         function, args, names = instruction.function, instruction.args, self.names
         if function is operator.getitem:
             parts = args[1] if type(args[1]) is tuple and args[1] else [args[1]]
@@ -130,3 +212,44 @@ def run_loop(step: Program, length: int, is_reversed: bool, carry: Any, xs: Any,
         for stacked, y in zip(ys, results[count:]):
             stacked[position] = y
     return (*[leaf if v.weak else np.array(leaf, order="C")[()] for v, leaf in zip(step.reads.values(), carry)], *ys)
+
+
+def _quicker(instruction: Instruction) -> Instruction:
+    """A NumPy call with the same result, to take this one's place in a replay."""
+    function, args, options, out = instruction.function, instruction.args, instruction.options, instruction.out
+    if function == np.add.reduce and options.keys() - {"keepdims"} == {"axis"} and hasattr(args[0], "dtype"):
+        return _total(instruction)
+    if len(args) == 2 and not options:
+        if function is np.broadcast_to:
+            ours = shape.broadcast_to.forward
+            return replace(instruction, function=ours, args=args[:1], options={"shape": out.shape})
+        if function in (operator.matmul, np.matmul):
+            are_small = all(_is_small_matrix(arg) for arg in args)
+            return replace(instruction, function=np.ndarray.dot if are_small else linalg.product)
+    if not out.shape or instruction.ufunc in (None, np.power):
+        return instruction
+    # NumPy spends as long converting a Python number as multiplying a small array, so convert it now.
+    pairs = zip(args, instruction.loop_dtypes())
+    typed = [np.array(arg, dtype) if np.isscalar(arg) and dtype.kind == "f" else arg for arg, dtype in pairs]
+    return replace(instruction, args=tuple(typed))
+
+
+def _is_small_matrix(x: Any) -> bool:
+    """For these, choosing a route at run time would take longer than the product that it comes to."""
+    sizes = getattr(x, "shape", ())
+    return len(sizes) == 2 and 1 < min(sizes) <= max(sizes) <= 256 and x.dtype in FLOATS
+
+
+def _total(instruction: Instruction) -> Instruction:
+    x, axis = instruction.args[0], instruction.options["axis"]
+    axis = axis[0] if type(axis) is tuple and len(axis) == 1 else axis
+    if axis is None and x.dtype == bool and not instruction.out.shape:
+        return replace(instruction, function=count, args=(x,), options={})
+    if type(axis) is not int or not _is_small_matrix(x):
+        return replace(instruction, function=sums.total) if x.size > sums.LONG_SUM else instruction
+    ones = np.ones((x.shape[axis], 1) if instruction.options.get("keepdims") else x.shape[axis], x.dtype)
+    return replace(instruction, function=np.ndarray.dot, args=(x, ones) if axis % 2 else (ones.T, x), options={})
+
+
+def count(mask: Array) -> Array:
+    return np.intp(np.count_nonzero(mask))

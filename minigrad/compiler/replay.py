@@ -11,9 +11,8 @@ from minigrad.arrays import Array
 from minigrad.autograd.leaves import Leaf
 from minigrad.autograd.tensor import Tensor, wrap
 from minigrad.autograd.views import Detached
-from minigrad.compiler.namespace import Code, Namespace, fits, is_true
 from minigrad.compiler.program import Program, Variable, draw
-from minigrad.compiler.replay.source import Body, NumPySource, step_source
+from minigrad.compiler.source import Body, Code, Namespace, NumPySource, fits, is_true, step_source
 from minigrad.compiler.trace.recording import Recording, ReturnedTensor
 from minigrad.compiler.trace.tracer import without_a_way_back
 from minigrad.errors import CompileError, raise_if_interruption
