@@ -172,9 +172,8 @@ def _stepped(trace: Trace, step: Function, carry: list[Tensor], xs: list[Tensor]
 
 def python_state(root: Any) -> list[Seen]:
     """Enough to tell whether any of the Python objects that it can reach has changed."""
-    return hooks.unheard(
-        lambda: [Seen(each, symbolic(every_value(each))) for each in reachable(root, hooks.attributes_of)]
-    )  # type: ignore[no-any-return]
+    found = hooks.unheard(list, reachable(root, hooks.attributes_of))
+    return hooks.unheard(list, (Seen(each, symbolic(every_value(each))) for each in found))  # type: ignore[no-any-return]
 
 
 def _placeholder(trace: Trace, like: Array, is_stacked: bool, requires_grad: bool) -> Tensor:
