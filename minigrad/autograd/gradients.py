@@ -19,7 +19,7 @@ from minigrad.autograd.views import View, is_result
 from minigrad.errors import GraphError, ShapeError
 from minigrad.ops.op import op
 from minigrad.ops.operand import plain
-from minigrad.ops.stand_in import has_no_nan, holds, tracing
+from minigrad.ops.stand_in import holds, surely_has_no_nan, tracing
 
 
 def grad(
@@ -85,7 +85,7 @@ def gradients(
                     passed.append((node, plain(g) if node.out.size <= saving.SMALL else None))
         finally:
             recording_rules.reset(token)
-    if not all(has_no_nan(plain(g)) for g in found.values()):
+    if not all(surely_has_no_nan(plain(g)) for g in found.values()):
         starts = [(node, plain(seed)) for node, seed in starts]
         # A result that is not finite, and that was asked about, explains a NaN.
         is_unexplained = functools.reduce(operator.or_, [np.any(np.isnan(plain(g))) for g in found.values()])

@@ -138,6 +138,8 @@ class Compiled(Generic[P, R]):
         cache.replays = [replay, *[other for other in cache.replays if other is not replay]]
         if replay.calls_until_kernels:
             replay.count_call()
+        if result is EAGER and replay.inputs.trace.has_shortcuts:
+            return self._without_shortcuts(args, kwargs)
         if result is EAGER:
             return self._eagerly(replay.recording, args, kwargs)
         return result
@@ -156,7 +158,7 @@ class Compiled(Generic[P, R]):
         if is_grad_enabled() and not all(t.is_leaf for t in tree.leaves((args, kwargs), Tensor)):
             self._cache.eager_calls += 1  # The caller is differentiating through this call.
             return self.function(*args, **kwargs)
-        recording = record(self.function, args, kwargs)
+        recording = self._record(args, kwargs)
         failure, replays = recording.failure, self._cache.replays
         self._cache.retraces = 0 if isinstance(failure, CheckFailed) else self._cache.retraces + 1
         is_hopeless = self._cache.retraces > _RETRACES_IN_A_ROW
@@ -173,16 +175,26 @@ class Compiled(Generic[P, R]):
             )
 
         result = self._add(recording).run(args, kwargs)
+        if result is EAGER and recording.inputs.trace.has_shortcuts:
+            return self._without_shortcuts(args, kwargs)
         if result is EAGER and recording.inputs.trace.has_guesses:  # A shape may have depended on a guess.
-            again = record(self.function, args, kwargs, runs_loops=True)
+            again = self._record(args, kwargs, runs_loops=True)
             result = EAGER if again.failure else self._add(again).run(args, kwargs)
         if result is EAGER or result is MISS:
             return self._eagerly(recording, args, kwargs)
         if not recording.is_steady:  # An optimizer's first step creates its state. Prepare for the steps after it.
             with contextlib.suppress(CompileError):
-                if (following := record(self.function, args, kwargs)).failure is None and following.is_steady:
+                if (following := self._record(args, kwargs)).failure is None and following.is_steady:
                     self._add(following)
         return result
+
+    def _record(self, args: tuple[Any, ...], kwargs: dict[str, Any], runs_loops: bool = False) -> Recording:
+        return record(self.function, args, kwargs, runs_loops=runs_loops, takes_shortcuts=self._cache.takes_shortcuts)
+
+    def _without_shortcuts(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A check has failed that may only have guarded a shortcut. Values like these may well come again."""
+        self._cache.takes_shortcuts, self._cache.replays = False, []
+        return self._first_call(args, kwargs)
 
     def _add(self, recording: Recording) -> Replay:
         cache = self._cache
@@ -217,4 +229,5 @@ class _Cache(Sealed):
     def __init__(self) -> None:
         self.replays: list[Replay] = []  # The latest to be used comes first.
         self.caller: dict[int, object] = {}
+        self.takes_shortcuts = True
         self.traces = self.eager_calls = self.retraces = 0

@@ -54,6 +54,7 @@ class Instruction:
     is_view: bool = False  # The result shares memory with an argument.
     shape_may_vary: bool = False  # Nothing says that values do not decide the result's shape.
     is_abandoned: bool = False  # It is from a trial of a loop's step, so even a check need not run.
+    origin: str = ""  # The user's file and line.
 
     def __post_init__(self) -> None:
         self.variables: list[Variable] = tree.leaves((self.args, self.options), Variable)
@@ -128,6 +129,14 @@ def check(condition: Any) -> bool:
     if not holds(condition):
         raise CheckFailed
     return True
+
+
+def keys_of(container: Any) -> list[Any]:
+    return [key for key, _ in tree.branches(container) or ()]
+
+
+def has_keys(container: Any, keys: list[Any]) -> bool:
+    return keys_of(container) == keys
 
 
 def draw(method: str, *args: Any, **options: Any) -> Any:

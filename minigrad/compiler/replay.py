@@ -45,6 +45,7 @@ class Replay:
     def _build(self, kernels: bool) -> None:
         recording, names = self.recording, self.names
         body = self._kernel_body() if kernels else self._numpy_body()
+        self._report = body.report
         shapes = [fits(v.name, v, names) for v in self.inputs.loads if v not in body.self_checked]
         instructions = list(recording.program.all_instructions())
         runs_users_code = any(each.runs_users_code for each in instructions)
@@ -71,9 +72,10 @@ class Replay:
 
     def _kernel_body(self) -> Body:
         from minigrad.compiler.native.schedule import kernel_body
+        from minigrad.compiler.spellings import respelt
 
         try:
-            return kernel_body(self.recording.program, self.names)
+            return kernel_body(respelt(self.recording.program), self.names)
         except Exception as error:
             raise_if_interruption(error)
             if self._needs_kernels:
@@ -121,7 +123,7 @@ class Replay:
         steps = _step_listings(recording.program, names)
         arrays = [(name, value) for name, value in names.items() if type(value) is np.ndarray]
         constants = [f"# {name} is a constant, {_type_of(Variable(name, value))}" for name, value in arrays]
-        return "\n".join([*loads, *constants, "", *steps, *body])
+        return "\n".join([*loads, *constants, "", *steps, *body, "", *(f"# {line}" for line in self._report)])
 
     def culprit(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         """What differs between this call and the traced one."""

@@ -109,6 +109,7 @@ class Body:
     borrowed: set[Variable]  # Those whose memory someone else may go on to write to.
     self_checked: frozenset[Variable] = frozenset()  # Inputs whose shapes `lines` checks.
     unshared: frozenset[Variable] = frozenset()  # Results that the caller can have as they are, with no copy.
+    report: tuple[str, ...] = ("Every call runs in NumPy, as this program has no kernels.",)
 
 
 class NumPySource:

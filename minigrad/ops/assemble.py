@@ -159,14 +159,14 @@ repeat.defvjp(
 def pad(x: Array, *, widths: tuple[tuple[int, int], ...], value: float) -> Array:
     x = np.asarray(x)
     padded = np.full([n + sum(width) for n, width in zip(x.shape, widths)], value, x.dtype, "F" if x.flags.fnc else "C")
-    padded[_interior(x, widths)] = x
+    padded[interior(x, widths)] = x
     return padded
 
 
-pad.defvjp(lambda g, out, x, *, widths, value: g[_interior(x, widths)])
+pad.defvjp(lambda g, out, x, *, widths, value: g[interior(x, widths)])
 
 
-def _interior(x: Array, widths: Sequence[tuple[int, int]]) -> tuple[slice, ...]:
+def interior(x: Array, widths: Sequence[tuple[int, int]]) -> tuple[slice, ...]:
     return tuple(slice(before, before + n) for n, (before, _) in zip(x.shape, widths))
 
 

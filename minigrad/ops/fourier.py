@@ -39,14 +39,22 @@ def _transform(function: Function, transposed: Function) -> Op:
 
 
 def _irfft_transposed(g: Array, n: int, axis: int, norm: Any) -> Array:
+    return np.fft.ihfft(g, n, axis, norm) * _copies(g, n, axis)
+
+
+def _rfft_transposed(g: Array, n: int, axis: int, norm: Any) -> Array:
+    return np.fft.hfft(g / _copies(g, n, axis), n, axis, norm)
+
+
+def _copies(g: Array, n: int, axis: int) -> Array:
     """Each frequency stands for its mirror image too, unless it is its own."""
     copies = np.where(2 * np.arange(n // 2 + 1) % n, 2, 1).astype(g.dtype)
-    return np.fft.ihfft(g, n, axis, norm) * copies.reshape(-1, *[1] * (g.ndim - 1 - axis % g.ndim))
+    return copies.reshape(-1, *[1] * (g.ndim - 1 - axis % g.ndim))
 
 
 _transform(np.fft.fft, np.fft.fft)
 _transform(np.fft.ifft, np.fft.ifft)
-_transform(np.fft.rfft, np.fft.fft)
+_transform(np.fft.rfft, _rfft_transposed)
 _transform(np.fft.irfft, _irfft_transposed)
 
 

@@ -41,6 +41,10 @@ class StandIn:
         """Whether these booleans are all true."""
         raise NotImplementedError
 
+    def allows_shortcut(self) -> bool:
+        """As `holds`, where False only means more work. So it may also say False when it does not know."""
+        raise NotImplementedError
+
     def call_whole(self, function: Function, args: Sequence[Any], options: Settings, error: Exception) -> Any:
         """Call a function that failed with `error` because it needs real numbers, by giving it real arrays."""
         raise NotImplementedError
@@ -95,6 +99,14 @@ def all_finite(x: Array) -> bool:
 
 def has_no_nan(x: Array) -> bool:
     return not math.isnan(_witness(x)) or holds(x == x)
+
+
+def surely_has_no_nan(x: Array) -> bool:
+    """For a quick first look, before a fuller one."""
+    if not (isinstance(x, StandIn) and math.isnan(_witness(x))):
+        return has_no_nan(x)
+    is_a_number: Any = x == x
+    return is_a_number.allows_shortcut()  # type: ignore[no-any-return]
 
 
 def _witness(x: Array) -> Any:

@@ -17,7 +17,7 @@ from minigrad.ops import guard, index, shape
 from minigrad.ops.facade import WRITE_ADVICE, ArrayFacade
 from minigrad.ops.op import op
 from minigrad.ops.operand import Operand, plain
-from minigrad.ops.stand_in import holds, uses_stand_ins
+from minigrad.ops.stand_in import StandIn, holds, uses_stand_ins
 from minigrad.ops.sums import total
 from minigrad.threads import ThreadVar
 
@@ -112,6 +112,9 @@ class Batched(ArrayFacade):
         if not (for_all := holds(self.values)):
             _note(ValueError("A check has failed for some example."), self.levels)
         return for_all
+
+    def allows_shortcut(self) -> bool:
+        return self.values.allows_shortcut() if isinstance(self.values, StandIn) else holds(self.values)
 
     def every_value(self) -> Array:
         return self.values

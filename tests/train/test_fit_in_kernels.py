@@ -157,7 +157,7 @@ def test_settings_must_last_to_earn_a_program_and_such_a_run_resumes(tmp_path, m
     monkeypatch.setattr(fit_step, "STEPS_FOR_REPLAY", 20)
     monkeypatch.setattr(fit_step, "STEPS_FOR_KERNELS", 100)
     traces, record, stop_at = [], compiled.record, None
-    monkeypatch.setattr(compiled, "record", lambda *args: traces.append(args) or record(*args))
+    monkeypatch.setattr(compiled, "record", lambda *args, **choices: traces.append(args) or record(*args, **choices))
 
     def meddle(epoch, model, optimizer):
         if epoch == stop_at:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -95,6 +95,20 @@ class Routine:
 
     def require_call(self, function: str, arguments: str) -> None:
         self.require(Value(self, self.result(f"call i1 @{function}({arguments})"), BOOL))
+
+    def call_ufunc_loop(self, addresses: Sequence[int], operands: Sequence[Value], dtype: np.dtype[Any]) -> Value:
+        """Run it on one element. It takes an array of pointers to its operands and result, a count, and strides."""
+        function, context, data = (f"inttoptr (i64 {address} to ptr)" for address in addresses)
+        cells = [self.local(each, 1) for each in (*(operand.dtype for operand in operands), dtype)]
+        pointers, sizes = self.local(INDEX, len(cells)), self.local(INDEX, len(cells) + 1)
+        self.store(sizes, self.constant(1, INDEX))
+        for i, (cell, value) in enumerate(zip(cells, (*operands, self.constant(0, dtype)))):
+            self.store(cell, value)
+            self.do(f"store ptr {cell}, ptr {self.moved(pointers, INDEX, i)}")
+            self.store(self.moved(sizes, INDEX, i + 1), self.constant(value.dtype.itemsize, INDEX))
+        arguments = ", ".join(f"ptr {each}" for each in (context, pointers, sizes, self.moved(sizes, INDEX, 1), data))
+        self.require(Value(self, self.result(f"call i32 {function}({arguments})"), np.dtype(np.int32)).equals(0))
+        return self.load(cells[-1], dtype)
 
     @contextlib.contextmanager
     def unless(self, usual: Value) -> Iterator[None]:
@@ -203,12 +217,14 @@ class Value:
         return self.call("llvm.fmuladd", factor, term)
 
     def cast(self, dtype: np.dtype[Any]) -> Value:
-        """As `astype`. A float cannot become an integer, as what happens out of range differs from CPU to CPU."""
+        """As `astype`. A float outside an integer's range becomes an integer that differs from CPU to CPU."""
         old = self.dtype
         if old == dtype:
             return self
         if dtype.kind == "b":
             return self.differs(0)
+        if old.kind == "f" and dtype.kind == "i":
+            return self.code.value(f"freeze {self._converted('fptosi', dtype)}", dtype, self.lanes)
         if old.kind == "f":
             return self._converted("fpext" if dtype.itemsize > old.itemsize else "fptrunc", dtype)
         if dtype.kind == "f":

@@ -28,7 +28,7 @@ class Group:
         self.tasks: list[Any] = [task]
         self.shape = _shape_of(task)
         self.body: list[Group] = []  # For a Repeat.
-        self.is_native = type(task) is not InPython
+        self.is_native = type(task) is not InPython  # A loop always is: it calls Python for what it cannot do.
         self.reads = dict.fromkeys(root for operand in task.operands for root in layout.roots(operand))
         # What it reads from memory, and not just at the element in hand.
         is_elementwise = self.shape is not None and type(task) is not Product
@@ -42,7 +42,6 @@ class Group:
             self.reads, self.reads_around = self.reads | indices, self.reads_around | indices
         elif type(task) is Repeat:
             self.body = _body(task, layout)
-            self.is_native = all(group.is_native for group in self.body)
             self.writes = self.stored = dict.fromkeys([task.counter, *task.carries, *task.stacks])
             inner = {root for group in self.body for root in group.writes} | {task.counter}
             self.reads |= {root: None for group in self.body for root in group.reads if root not in inner}
@@ -72,8 +71,8 @@ class Group:
         )
 
     def _is_cheap(self) -> bool:
-        costly = ufuncs.LONG | ufuncs.ONE_AT_A_TIME
-        are_simple = all(type(task) is Map and task.function not in costly for task in self.tasks)
+        are_maps = all(type(task) is Map and task.function not in ufuncs.LONG for task in self.tasks)
+        are_simple = are_maps and all(ufuncs.takes_vectors(task.function, task.dtypes[-1]) for task in self.tasks)
         return are_simple and len(self.tasks) <= _AFTER_A_PRODUCT
 
     def flattened(self) -> Iterator[Group]:
@@ -107,7 +106,8 @@ def _with_producers_joined(tasks: Sequence[Task], kept: set[Variable], layout: L
     groups: list[Group] = []
     first_user: dict[Variable, tuple[int, Group]] = {}
     for task in reversed(tasks):
-        if type(task) in (Map, Reduce, Product) and task.out not in first_user and task.out not in kept:
+        is_pure = type(task) in (Map, Reduce, Product) or (type(task) is InPython and task.instruction.is_movable)
+        if is_pure and task.out not in first_user and task.out not in kept:
             continue
         own = Group(task, layout)
         place, group = first_user.get(task.out, (0, own)) if own.in_registers else (0, own)  # type: ignore[arg-type]

@@ -29,7 +29,7 @@ def build(groups: Sequence[Group], memory: Memory) -> tuple[Function, list[Varia
     """`kernel(arena, *arguments)`, which returns whether its requirements held, and those arguments."""
     writer = _Writer(memory)
     writer.function("run", groups)
-    kinds = [np.ndarray, *(each.kind if each.weak else np.ndarray for each in writer.arguments)]
+    kinds = [np.ndarray, *(each.kind if each.weak or not each.is_array else np.ndarray for each in writer.arguments)]
     return machine.kernel([*writer.declarations.values(), *map(str, writer.functions)], kinds), list(writer.arguments)
 
 
@@ -91,7 +91,8 @@ class _Writer:
         """What `_block` uses in its own function, once for each group that does."""
         if len(_pieces(groups)) > 1:
             return []
-        return [home for group in groups for home in (*self.memory.used_by(group), *self._used_here(group.body))]
+        native = [group for group in groups if group.is_native]
+        return [home for group in native for home in (*self.memory.used_by(group), *self._used_here(group.body))]
 
     def _block(self, code: Routine, groups: Sequence[Group], locate: Locator) -> None:
         if len(pieces := _pieces(groups)) > 1:
@@ -102,6 +103,9 @@ class _Writer:
         for group in groups:
             if type(group.tasks[0]) is Repeat:
                 self._repeat(code, group, locate)
+            elif not group.is_native:
+                self.declarations["call_back"] = machine.CALL_BACK
+                code.require_call("call_back", f"ptr {locate(group.tasks[0].callback)}")
             else:
                 Nest(code, group, self.layout, locate).write()
 

@@ -14,12 +14,11 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from minigrad import tree
 from minigrad.arrays import FLOATS, Function, Shape
-from minigrad.compiler import program
 from minigrad.compiler.native import ufuncs
 from minigrad.compiler.native.code import BOOL, INDEX
 from minigrad.compiler.native.layout import Layout, as_view, indexed_view, is_supported_index
 from minigrad.compiler.native.tasks import InPython, Map, Product, Reduce, Repeat, Require, Store, Task
-from minigrad.compiler.program import Instruction, Program, Variable, check
+from minigrad.compiler.program import VIEWS, Instruction, Program, Variable, check
 from minigrad.ops import facade, index
 from minigrad.ops.elementwise import keep
 from minigrad.ops.shape import along, end_to_end
@@ -28,6 +27,8 @@ from minigrad.ops.sums import LONG_SUM
 # Past this many multiplications, or for a matrix times a vector past this many, NumPy's BLAS is quicker.
 _SMALL_PRODUCT, _SMALL_MATRIX = 10_000_000, 1 << 16
 _LONG_INNER = 256
+_VIEWS = {*VIEWS, np.diagonal, np.squeeze, np.expand_dims, np.atleast_1d, np.atleast_2d, np.atleast_3d}
+_VIEWS |= {np.lib.stride_tricks.sliding_window_view}
 _REDUCTIONS = (np.add, np.multiply, np.maximum, np.minimum)
 _ON_NUMBERS = (operator.add, operator.sub, operator.mul, operator.neg, operator.truediv, operator.pow)
 
@@ -75,7 +76,9 @@ class Lowering:
         if self._unpacks_a_loop(instruction):
             return
         if instruction.step:
-            return self._loop(self._items[out], *args)
+            return self._loop(self._items[out], instruction.origin, *args)
+        if function is np.concatenate and type(args[0]) in (list, tuple):
+            args = [piece for piece in args[0] if getattr(piece, "size", 1)], *args[1:]  # Without the empty ones.
         _needs(all(map(_is_native, [out, *tree.leaves((args, options), Variable | np.ndarray | np.generic)])))
         if function is check:
             self.tasks.append(Require([self._map(None, args[0], dtype=BOOL)]))
@@ -85,24 +88,25 @@ class Lowering:
             self._getitem(instruction, args[1] if type(args[1]) is tuple else (args[1],))
         elif function is index.getitem.forward:
             self._map(None, self._indexed(self.layout.variable(args[0]), options["index"]), out=out)
-        elif function in program.VIEWS:
+        elif function in _VIEWS:
             self._view(instruction)
         elif function in (operator.matmul, np.matmul) and not options:
             self._product(out, *args)
         elif getattr(function, "__self__", None) in _REDUCTIONS and function.__name__ == "reduce":
             self._reduce(out, function.__self__, *args, **options)  # type: ignore[attr-defined]
+        elif function is facade.astype and args[0].dtype in FLOATS and out.dtype.kind == "i":
+            self.tasks.append(Require([self._map(np.less, self._map(np.absolute, args[0]), np.iinfo(out.dtype).max)]))
+            self.tasks.append(Map(out, [args[0]], None, [out.dtype]))
         elif function is facade.astype or (function is np.asarray and len(args) == 1 and not options):
             self._map(None, args[0], out=out)
         elif function is keep.forward:
             self._map(np.where, args[1], args[0], 0, out=out)
         elif function is np.where and len(args) == 3:
             self._map(np.where, *args, out=out)
-        elif function is np.clip and len(args) == 3 and not options and out.dtype in FLOATS:
-            self._map(np.minimum, self._map(np.maximum, *args[:2], dtype=out.dtype), args[2], out=out)
         elif function is index.scatter_add.forward:
             self._map(None, 0, out=out)
             self._write(out, args, options["indices"], is_added=True)
-        elif function is index.setitem.forward and index.is_basic(options["index"]):
+        elif function is index.setitem.forward:
             self._map(None, args[0], out=out)
             self._write(out, args[1:], [options["index"]])
         elif function in (np.concatenate, np.stack) and len(args) == 2 and not options:
@@ -199,6 +203,8 @@ class Lowering:
 
     def _indexed(self, x: Variable, parts: index.Index) -> Variable:
         """`x[parts]` as a view, even if there are arrays of indices among the parts."""
+        is_a_mask = [type(part) is np.ndarray and part.dtype == bool and part.ndim > 0 for part in parts]
+        parts = tuple(each for part, is_one in zip(parts, is_a_mask) for each in (part.nonzero() if is_one else [part]))
         _needs(all(map(is_supported_index, parts)))
         return indexed_view(self.layout, x, parts, functools.partial(self._once, Lowering._positions))
 
@@ -232,8 +238,8 @@ class Lowering:
         self, out: Variable, ufunc: np.ufunc, x: Any, axis: Any = 0, dtype: Any = None, *rest: Any, **options: Any
     ) -> None:
         _needs(not (rest or options.keys() - {"keepdims", "initial"} or tree.leaves((axis, options), Variable)))
-        _needs(type(x) is Variable and x.shape and out.dtype != bool)
-        axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
+        _needs(type(x) is Variable and out.dtype != bool)
+        axes = normalize_axis_tuple(range(x.ndim) if axis is None or not x.ndim else axis, x.ndim)
         missing = axes if out.ndim < x.ndim else ()
         self._combine(out, ufunc, self._operand(x, out.dtype), missing, options.get("initial"))
 
@@ -274,6 +280,7 @@ class Lowering:
     def _loop(
         self,
         outs: dict[int, Variable],
+        origin: str,
         step: Program,
         length: Any,
         is_reversed: bool,
@@ -303,7 +310,7 @@ class Lowering:
             row = layout.view(stack, layout.model(stack)[0, ...], ((counter, layout.strides(stack)[0]),))
             body.tasks.append(Store(stack, [body._operand(results[i], stack.dtype)], row, False))
         new = {old: body._map(None, each, out=layout.new(old.shape, old.dtype)) for old, each in zip(carries, results)}
-        self.tasks.append(Repeat(counter, length, is_reversed, body.tasks, new, list(stacks.values())))
+        self.tasks.append(Repeat(counter, length, is_reversed, body.tasks, new, list(stacks.values()), origin))
         for i in outs.keys() - stacks.keys():
             self._map(None, carries[i], out=outs[i])
 

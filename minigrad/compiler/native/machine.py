@@ -13,6 +13,7 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from minigrad.arrays import Function
+from minigrad.errors import ignoring_errors
 
 # The oldest and the newest llvmlite that kernels are tested with. pyproject.toml has the same range.
 OLDEST, NEWEST = (0, 45), (0, 50)
@@ -30,7 +31,14 @@ _new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.py_ob
     ("PyCFunction_NewEx", ctypes.pythonapi)
 )
 
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+_UFUNC_LAYOUT = b"numpy_1.24_ufunc_call_info"  # NumPy changes this name whenever it changes the layout.
+
 _PYTHON = {
+    "PyObject_CallNoArgs": "ptr @{}(ptr)",
+    "Py_DecRef": "void @{}(ptr)",
     "PyFloat_AsDouble": "double @{}(ptr)",
     "PyLong_AsLongLong": "i64 @{}(ptr)",
     "PyBool_FromLong": "ptr @{}(i64)",
@@ -46,6 +54,14 @@ BREATHE = """define internal i1 @breathe() noinline nounwind cold {
 call void @PyEval_RestoreThread(ptr %thread)
 %status = call i32 @PyErr_CheckSignals()
 %fine = icmp eq i32 %status, 0
+ret i1 %fine
+}"""
+
+# How a loop has Python make a call that kernels cannot. It returns false if that raised an error.
+CALL_BACK = """define internal i1 @call_back(ptr %function) noinline nounwind {
+%result = call ptr @PyObject_CallNoArgs(ptr %function)
+call void @Py_DecRef(ptr %result)
+%fine = icmp ne ptr %result, null
 ret i1 %fine
 }"""
 
@@ -74,7 +90,7 @@ CPU = Cpu(llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
 def kernel(definitions: Sequence[str], kinds: Sequence[type]) -> Function:
     """A built-in function that runs `@run` on a table of its arguments' addresses, and returns what that does.
 
-    `kinds` has np.ndarray, float, int or bool for each argument. Nothing checks them: the caller must.
+    `kinds` has np.ndarray, float, int, bool or object for each argument. Nothing checks them: the caller must.
     """
     declarations = [f"declare {signature.format(name)}" for name, signature in _PYTHON.items()]
     likely = '!0 = !{!"branch_weights", i32 1000, i32 1}'
@@ -101,11 +117,29 @@ def _machine_code(source: str, cpu: Cpu) -> bytes:
         return target.emit_object(module)  # type: ignore[no-any-return]
 
 
+class UfuncLoop(NamedTuple):
+    addresses: tuple[int, ...]  # Of the function, and of the context and the data that it is to be given.
+    dtype: np.dtype[Any]  # Of its result.
+    owner: object  # They stay valid for as long as this exists.
+
+
+def ufunc_loop(ufunc: Any, dtype: np.dtype[Any]) -> UfuncLoop | None:
+    """The machine code that NumPy or SciPy itself runs for a ufunc. None if NumPy no longer gives it out this way."""
+    with ignoring_errors():
+        dtypes, capsule = ufunc._resolve_dtypes_and_context((dtype,) * ufunc.nin + (None,))
+        ufunc._get_strided_loop(capsule)
+        fields = (ctypes.c_size_t * 3).from_address(_capsule_pointer(capsule, _UFUNC_LAYOUT))
+        return UfuncLoop(tuple(fields), dtypes[-1], capsule) if set(dtypes[:-1]) == {dtype} else None
+    return None
+
+
 def _entry_point(kinds: Sequence[type]) -> str:
     lines = [f"%table = alloca [{len(kinds)} x ptr]"]
     for i, kind in enumerate(kinds):
         lines += [f"%in{i} = getelementptr ptr, ptr %arguments, i64 {i}", f"%object{i} = load ptr, ptr %in{i}"]
-        if kind is np.ndarray:
+        if kind is object:
+            lines += [f"%address{i} = getelementptr i8, ptr %object{i}, i64 0"]
+        elif kind is np.ndarray:
             lines += [f"%field{i} = getelementptr i8, ptr %object{i}, i64 {_ADDRESS_FIELD}"]
             lines += [f"%address{i} = load ptr, ptr %field{i}"]
         else:

@@ -17,7 +17,7 @@ from minigrad import tree
 from minigrad.arrays import Array
 from minigrad.compiler.native.fusion import Group
 from minigrad.compiler.native.layout import Layout
-from minigrad.compiler.native.tasks import InPython, Repeat
+from minigrad.compiler.native.tasks import Repeat
 from minigrad.compiler.program import Program, Variable
 
 _ALIGNMENT = 64  # A vector that straddles two cache lines takes twice as long to load or store.
@@ -55,7 +55,10 @@ class Memory:
     def __init__(self, program: Program, layout: Layout, groups: list[Group]) -> None:
         self.layout = layout
         every = [each for group in groups for each in group.flattened()]
-        self.computed = {root for group in every for root in group.stored} - set(map(_made_in_python, every))
+        # What Python makes stays its own array. In a loop, it is copied to the arena if machine code reads it.
+        outside = {root for group in groups if not group.is_native for root in group.stored}
+        read = {root for group in every if group.is_native and not group.body for root in group.reads}
+        self.computed = {r for group in every for r in group.stored if group.is_native or r in read} - outside
         arrays = {variable for variable in self.computed if variable.is_array}
         written = dict.fromkeys(tree.leaves(list(program.writes.values()), Variable))
         state = [v for v in written if v in arrays and layout.is_in_c_order(v)]
@@ -119,8 +122,3 @@ class Memory:
 
     def in_arena(self, variable: Variable) -> Array:
         return variable.laid_out(np.ndarray(variable.size, variable.dtype, self.arena.data, self.offsets[variable]))
-
-
-def _made_in_python(group: Group) -> Variable | None:
-    task = group.tasks[0]
-    return task.out if type(task) is InPython else None if group.is_native else task.counter

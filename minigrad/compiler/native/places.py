@@ -102,7 +102,7 @@ class Place:
             self.code.store(address, self.code.load(address, self.dtype, piece.lanes) + piece if is_added else piece)
 
 
-def arranged(shape: Shape, places: Sequence[Place], written: Sequence[Place]) -> Shape:
+def arranged(shape: Shape, places: Sequence[Place], written: Sequence[Place], in_order: bool) -> Shape:
     """Reorder and merge a nest's axes, so that the last suits vectors best. The places' strides change to match."""
     every = [each for place in places for each in place.with_indices()]
 
@@ -114,7 +114,7 @@ def arranged(shape: Shape, places: Sequence[Place], written: Sequence[Place]) ->
     axes: list[int] = []
     sizes: list[int] = []
     long_axes = [axis for axis, size in enumerate(shape) if size > 1]
-    for axis in sorted(long_axes, key=spread, reverse=True) if len(long_axes) > 1 else long_axes:
+    for axis in sorted(long_axes, key=spread, reverse=True) if len(long_axes) > 1 and not in_order else long_axes:
         if axes and all(each.strides[axes[-1]] == each.strides[axis] * shape[axis] for each in every):
             axes[-1], sizes[-1] = axis, sizes[-1] * shape[axis]
         else:

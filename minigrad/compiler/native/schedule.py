@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 import itertools
+import operator
 from collections import Counter
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -13,8 +15,8 @@ from minigrad.compiler.native.fusion import Group, fuse
 from minigrad.compiler.native.layout import Layout
 from minigrad.compiler.native.lowering import Lowering
 from minigrad.compiler.native.memory import Banks, Memory
-from minigrad.compiler.native.tasks import InPython
-from minigrad.compiler.program import Program, Variable
+from minigrad.compiler.native.tasks import InPython, Repeat
+from minigrad.compiler.program import Instruction, Program, Variable, check, draw, has_keys
 from minigrad.compiler.source import Body, Namespace, NumPySource, fits, freeing
 
 
@@ -37,7 +39,32 @@ def kernel_body(program: Program, names: Namespace) -> Body:
         v for v in outputs if layout.root(v) in alone and layout.is_in_c_order(v) and v.size == layout.root(v).size
     }
     lines = freeing(writer.lines, writer.named - {*outputs})
-    return Body(lines, borrowed, frozenset(places.old), frozenset(v for v in unshared if v.kind is np.ndarray))
+    unshared = {variable for variable in unshared if variable.kind is np.ndarray}
+    report = ("It runs as machine code.", *_report(groups))
+    return Body(lines, borrowed, frozenset(places.old), frozenset(unshared), report)
+
+
+def _report(groups: list[Group]) -> Iterator[str]:
+    """A line for each loop, and for each call that is left to NumPy."""
+    for group in groups:
+        task = group.tasks[0]
+        if type(task) is Repeat:
+            length = task.length if type(task.length) is int else "some"
+            yield f"Machine code: a loop of {length} steps {task.origin}"
+            yield from (f"    {line}" for line in _report(group.body))
+        elif type(task) is InPython and task.instruction.function not in (check, has_keys):
+            is_unpacking = task.instruction.function is operator.getitem and not task.operands[0].is_array
+            yield from (
+                () if is_unpacking else [f"Left to NumPy: {_description(task.instruction)} {task.instruction.origin}"]
+            )
+
+
+def _description(instruction: Instruction) -> str:
+    if instruction.step:
+        return "a whole loop, with values that kernels do not take, such as complex ones,"
+    function = instruction.function
+    owner = f"{function.__self__.__name__}." if isinstance(getattr(function, "__self__", None), np.ufunc) else ""  # type: ignore[attr-defined]
+    return f"generator().{instruction.args[0]}" if function is draw else owner + getattr(function, "__name__", "a call")
 
 
 class _Writer:
@@ -85,12 +112,9 @@ class _Writer:
         for is_native, run in itertools.groupby(groups, key=lambda group: group.is_native):
             if is_native:
                 self._kernel(list(run))
-                continue
-            for group in run:
-                if type(group.tasks[0]) is InPython:
+            else:
+                for group in run:
                     self._call(group.tasks[0])
-                else:
-                    self._repeat(group)
 
     def _call(self, call: InPython) -> None:
         for operand in call.operands:
@@ -101,23 +125,30 @@ class _Writer:
         self.in_python.add(call.out)
         self.named.add(call.out)
 
-    def _repeat(self, group: Group) -> None:
-        """A loop with a NumPy call in it goes round in Python."""
-        loop, outer_lines, outer_names = group.tasks[0], self.lines, self.in_python
-        self.lines, self.in_python = [], outer_names | {loop.counter}
-        self.block(group.body)
-        turns = f"range({self.names.code(loop.length)}){'[::-1]' * loop.is_reversed}"
-        self.lines = [*outer_lines, f"for {loop.counter.name} in {turns}:", *(f"    {line}" for line in self.lines)]
-        self.in_python = outer_names
+    def _define_callback(self, task: InPython) -> None:
+        """The function that a loop calls on each turn. Only its result outlasts that turn."""
+        out, outer = task.out, (self.lines, self.in_python, self.named)
+        self.lines, self.in_python, self.named = [f"nonlocal {out.name}"], set(self.in_python), set()
+        self._call(task)
+        if out in self.memory.computed:
+            self.lines.append(f"{self.names.name(self.memory.in_arena(out))}[...] = {out.name}")
+        inner, (self.lines, self.in_python, self.named) = self.lines, outer
+        self.lines += [f"{out.name} = None", f"def {task.callback.name}():", *(f"    {line}" for line in inner)]
+        self.in_python.add(out)
 
     def _kernel(self, groups: list[Group]) -> None:
+        start = len(self.lines)
+        for task in [each.tasks[0] for group in groups for each in group.flattened() if not each.is_native]:
+            self._define_callback(task)
         kernel, arguments = kernels.build(groups, self.memory)
         passed = ", ".join([self.names.name(self.memory.arena), *map(self._as_kernels_take_it, arguments)])
         self.lines.append(f"if not {self.names.name(kernel, 'kernel')}({passed}): raise CheckFailed")
+        if len(self.lines) > start + 1:  # As one statement, so that nothing that they use is deleted in between.
+            self.lines[start:] = ["if True:", *(f"    {line}" for line in self.lines[start:])]
 
     def _as_kernels_take_it(self, variable: Variable) -> str:
         """A kernel trusts an array to be laid out as it was when traced."""
-        if variable.weak or variable in self.memory.computed or variable in self.memory.old:
+        if not variable.is_array or variable in self.memory.computed or variable in self.memory.old:
             return str(variable.name)
         contiguous = self.names.name(memory.contiguous, "contiguous")
         return f"{contiguous}({_transposed(variable.name, list(variable.order))})"

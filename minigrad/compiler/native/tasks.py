@@ -66,6 +66,9 @@ class InPython:
     operands: list[Variable]
     instruction: Instruction
 
+    def __post_init__(self) -> None:
+        self.callback = Variable(f"make_{self.out.name}", object())  # In a loop, the Python function that does it.
+
 
 @dataclass(eq=False)
 class Repeat:
@@ -77,6 +80,7 @@ class Repeat:
     tasks: list[Task]
     carries: dict[Variable, Variable]
     stacks: list[Variable]  # Those that its tasks write a row into on each turn.
+    origin: str
     out = None
 
     @property

@@ -3,6 +3,7 @@
 exp, log and their kin are straight-line code on whole vectors, as the C library's take one number at a time.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Iterable, Sequence
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.arrays import FLOATS, Function
+from minigrad.compiler.native import machine
 from minigrad.compiler.native.code import BOOL, Value
 
 _LN2_HIGH = 0.693145751953125  # Few enough bits that a whole multiple of it is exact.
@@ -123,6 +125,7 @@ def logaddexp(x: Value, y: Value) -> Value:
 
 
 _DOUBLE = np.dtype(float)
+_IN_LLVM = ("sqrt", "fabs", "floor", "ceil", "trunc", "rint")
 
 
 def _absolute(x: Value) -> Value:
@@ -165,6 +168,8 @@ _FOR_ALL_TYPES: dict[Any, Function] = {
     np.isnan: lambda x: x.differs(x),
     np.logical_and: _logical(operator.and_),
     np.logical_or: _logical(operator.or_),
+    np.logical_xor: _logical(operator.xor),
+    np.conjugate: lambda x: x,
     np.logical_not: _logical(operator.invert),
     np.bitwise_and: operator.and_,
     np.bitwise_or: operator.or_,
@@ -174,9 +179,9 @@ _FOR_ALL_TYPES: dict[Any, Function] = {
 _FOR_FLOATS: dict[Any, Function] = {
     np.divide: operator.truediv,
     np.reciprocal: lambda x: x.like(1) / x,
-    np.sqrt: lambda x: x.call("llvm.sqrt"),
-    np.floor: lambda x: x.call("llvm.floor"),
-    np.ceil: lambda x: x.call("llvm.ceil"),
+    **{getattr(np, name): operator.methodcaller("call", f"llvm.{name}") for name in _IN_LLVM},
+    np.fmax: lambda a, b: a.where((a >= b) | b.differs(b), b),
+    np.fmin: lambda a, b: a.where((a <= b) | b.differs(b), b),
     np.sign: lambda x: x.like(1).where(x > 0, x.like(-1).where(x < 0, _absolute(x))),
     np.isfinite: lambda x: _absolute(x) < math.inf,
     np.isinf: lambda x: _absolute(x).equals(math.inf),
@@ -185,21 +190,34 @@ _FOR_FLOATS: dict[Any, Function] = {
 LONG: dict[Any, Function] = {
     getattr(np, each.__name__): each for each in (exp, expm1, log, log1p, logaddexp, sinh, cosh, tanh, arcsinh, arctanh)
 }
-# These take one number at a time, so on more than a few NumPy is quicker.
-ONE_AT_A_TIME = {
+_IN_THE_C_LIBRARY = {
     getattr(np, name): _from_the_c_library(name)
     for name in ("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "log2", "log10", "hypot", "pow")
 }
 _FEW = 128
 
-FORMS = _FOR_ALL_TYPES | _FOR_FLOATS | LONG | ONE_AT_A_TIME
+
+def takes_vectors(function: Any, dtype: np.dtype[Any]) -> bool:
+    """The others take one number at a time, so on more than a few NumPy is quicker."""
+    return function in _FOR_ALL_TYPES or (dtype in FLOATS and (function in _FOR_FLOATS or function in LONG))
+
+
+@functools.cache
+def form(function: Any, dtype: np.dtype[Any]) -> Any:
+    """What writes the code for a function of operands of this dtype. None if nothing can."""
+    ours = _FOR_ALL_TYPES | (_FOR_FLOATS | LONG | _IN_THE_C_LIBRARY if dtype in FLOATS else {})
+    if function in ours:
+        return ours[function]
+    if (loop := machine.ufunc_loop(function, dtype)) is None:
+        return None
+    return lambda *values: values[0].code.call_ufunc_loop(loop.addresses, values, loop.dtype)
 
 
 def is_worth_a_kernel(ufunc: np.ufunc, dtypes: Sequence[np.dtype[Any]], size: int) -> bool:
     """`dtypes` are those that NumPy casts the operands to."""
-    if ufunc not in FORMS or len(set(dtypes)) > 1 or (ufunc in ONE_AT_A_TIME and size > _FEW):
+    if len(set(dtypes)) > 1 or not (dtypes[0] in FLOATS or dtypes[0].kind in "biu"):
         return False
-    return dtypes[0] in FLOATS or (ufunc in _FOR_ALL_TYPES and dtypes[0].kind in "biu")
+    return takes_vectors(ufunc, dtypes[0]) or (size <= _FEW and form(ufunc, dtypes[0]) is not None)
 
 
 def identity(ufunc: np.ufunc, dtype: np.dtype[Any]) -> Any:

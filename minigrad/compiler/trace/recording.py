@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextvars
-import os
 import traceback
 import types
 from collections.abc import Callable, Sequence
@@ -23,7 +22,7 @@ from minigrad.compiler.program import CheckFailed, Program, Variable, without_de
 from minigrad.compiler.source import Code
 from minigrad.compiler.trace import loops
 from minigrad.compiler.trace.inputs import Inputs, Write
-from minigrad.compiler.trace.tracer import RecordingGenerator, Trace, Tracer, innermost, symbolic
+from minigrad.compiler.trace.tracer import LIBRARY_FOLDERS, RecordingGenerator, Trace, Tracer, innermost, symbolic
 from minigrad.errors import CompileError, raise_if_interruption
 from minigrad.ops import plain, registry
 from minigrad.ops.guard import Guarded
@@ -71,9 +70,8 @@ class Recording:
         error: Any = self.failure
         if str(error).startswith("Cannot compile"):
             return CompileError(str(error))
-        libraries = tuple(os.path.dirname(str(library.__file__)) + os.sep for library in (tree, np))
         frames = traceback.extract_tb(error.__traceback__)
-        frame = next((each for each in reversed(frames) if not each.filename.startswith(libraries)), None)
+        frame = next((each for each in reversed(frames) if not each.filename.startswith(LIBRARY_FOLDERS)), None)
         where = f"{frame.filename}, line {frame.lineno}:\n    {frame.line}" if frame else "this function."
         advice = "" if isinstance(error, CompileError) else ". Move this out of the function, or into an @mg.op."
         return CompileError(f"Cannot compile {where}\n{error}{advice}")
@@ -88,6 +86,7 @@ class _Choices:
     """How to trace. The defaults suit most functions, and `_Session.next_choices` has the rest."""
 
     runs_loops: bool = False
+    takes_shortcuts: bool = True
     unrolls_training: bool = False
     watches_objects: bool = False  # It is slow, and needed only if an op runs as one call.
     lists_are_data: bool = True
@@ -95,7 +94,7 @@ class _Choices:
     untraceable: tuple[Function, ...] = ()  # The functions of users' ops that are to run as one call.
 
 
-def record(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], runs_loops: bool = False) -> Recording:
+def record(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], **first_choices: Any) -> Recording:
     def best_attempt(choices: _Choices | None) -> _Session:
         attempts: list[_Session] = []
         while choices is not None:
@@ -106,7 +105,7 @@ def record(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], ru
         attempts[-1].finish()
         return attempts[-1]
 
-    session = best_attempt(_Choices(runs_loops))
+    session = best_attempt(_Choices(**first_choices))
     # A float is a constant, unless it turns out to be differentiated.
     if floats := session.differentiated & set(map(id, tree.leaves((args, kwargs), float))):
         again = best_attempt(replace(session.choices, data_floats=frozenset(floats)))
@@ -131,6 +130,7 @@ class _Session:
     def __init__(self, choices: _Choices, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.choices, self.args, self.kwargs = choices, args, kwargs
         self.trace = Trace(runs_loops=choices.runs_loops)
+        self.trace.takes_shortcuts = choices.takes_shortcuts
         self.inputs = Inputs(self.trace, choices.lists_are_data, choices.data_floats)
         self.outcome = Recording(self.inputs)
         self.changed: list[str] = []
@@ -177,6 +177,8 @@ class _Session:
             return replace(choices, watches_objects=True) if must_watch else None
         if isinstance(failure, loops.NeedsUnrolling):
             return replace(choices, unrolls_training=True)
+        if isinstance(failure, CheckFailed) and self.trace.has_shortcuts:
+            return replace(choices, takes_shortcuts=False)
         if failure is not None and self.trace.has_guesses:
             return replace(choices, runs_loops=True)
         suspects = self._failed[:1] or (self._entered if self.changed or isinstance(failure, CompileError) else [])

@@ -8,11 +8,12 @@ from __future__ import annotations
 import copy
 import itertools
 import operator
-import sys
+import os
 import traceback
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import copy_context
+from sys import _getframe
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -20,9 +21,9 @@ import numpy as np
 
 from minigrad import tree
 from minigrad.arrays import FLOATS, Array, Function, Settings, read_only
-from minigrad.autograd.graph import Node
+from minigrad.autograd.graph import Node, backpropagate
 from minigrad.autograd.tensor import Tensor, wrap
-from minigrad.compiler.program import VIEWS, Instruction, Variable, check, draw
+from minigrad.compiler.program import VIEWS, Instruction, Variable, check, draw, has_keys, keys_of
 from minigrad.errors import CompileError, UnknownValueError, ignoring_errors
 from minigrad.ops import facade, queries
 from minigrad.ops.facade import OPERATORS, WRITE_ADVICE, ArrayFacade
@@ -46,6 +47,7 @@ _FIXED_SHAPE |= {np.asarray}
 # These give a view or a copy according to the memory order of their input, which may differ on a later call.
 _MAY_BE_VIEWS = {facade.reshape, np.reshape, np.ravel, np.ascontiguousarray, np.asfortranarray}
 _DIFFER_UNLESS_FINITE = {np.linalg.norm, np.interp, np.polyval, np.gradient}  # Our versions, from NumPy's.
+LIBRARY_FOLDERS = tuple(os.path.dirname(str(library.__file__)) + os.sep for library in (tree, np))
 _KEPT = "A value from an earlier trace, or from inside a scan, was kept. Return results rather than storing them."
 
 _expanding: ThreadVar[tuple[Function, ...]] = ThreadVar(())  # Our version of one of these may call NumPy's.
@@ -55,7 +57,8 @@ innermost: ThreadVar[Trace] = ThreadVar(None)  # type: ignore[arg-type]
 class Trace:
     """The instructions so far. The step of a scan has a Trace of its own, which is open inside a `with` block."""
 
-    def __init__(self, outer: Trace | None = None, runs_loops: bool = False) -> None:
+    def __init__(self, outer: Trace | None = None, runs_loops: bool = False, prefix: str = "v") -> None:
+        self.prefix = prefix  # Of its variables' names.
         self.instructions: list[Instruction] = []
         self.runs_loops = runs_loops
         self.lineage: tuple[Trace, ...] = (*outer.lineage, self) if outer else (self,)
@@ -63,6 +66,8 @@ class Trace:
         # The real one is drawn from when the program runs.
         self.generator: Any = copy.deepcopy(outer.generator if outer else generator())
         self.is_open, self.reads_memory_order = outer is None, False
+        # A shortcut takes the usual values for granted, such as gradients with no NaN, and checks for those.
+        self.takes_shortcuts, self.has_shortcuts = True, False
         self.whole_calls = 0  # How often a user's function has become one instruction.
         self.has_guesses = False  # Whether some values are not this call's real ones, as a loop was not run.
         # Errors that no op recovered from. If the function returns all the same, it caught one and took a detour.
@@ -78,8 +83,8 @@ class Trace:
         innermost.reset(self._token)
         self.is_open = False
 
-    def variable(self, example: Any, prefix: str = "v") -> Variable:
-        return Variable(f"{prefix}{next(self._numbers)}", example)
+    def variable(self, example: Any, prefix: str = "") -> Variable:
+        return Variable(f"{prefix or self.prefix}{next(self._numbers)}", example)
 
     def written(self, argument: Any) -> Any:
         """An argument as it stands in an instruction. An array is copied, as the caller may go on to change it."""
@@ -122,9 +127,10 @@ class Trace:
         if instruction is None or instruction.is_abandoned:
             is_view = function in _MAY_BE_VIEWS or any(_overlap(value, tracer.example) for tracer in tracers)
             instruction = Instruction(function, written[0], written[1], self.variable(value), is_view, not fixed_shape)
+            instruction.origin = _users_line()
             self.instructions.append(instruction)
             if function is draw:
-                self._draws.append((instruction, [frame for frame, _ in traceback.walk_stack(sys._getframe())]))
+                self._draws.append((instruction, [frame for frame, _ in traceback.walk_stack(_getframe())]))
         if is_pure:  # Only weakly, so that tracing needs no more memory than the function does.
             self._seen[key] = instruction, weakref.ref(value) if type(value) is np.ndarray else lambda: value
         return self._traced(instruction, value, tracers)
@@ -175,7 +181,7 @@ class Trace:
                     result.is_shared = source.is_shared = True
             return result
         if tree.is_container(value):
-            whole, keys = Tracer(self, variable, value), _keys(value)
+            whole, keys = Tracer(self, variable, value), keys_of(value)
             items = [self.record(operator.getitem, (whole, key), {}) for key in keys]
             if not instruction.step:
                 self.record(check, (self.record(has_keys, (whole, keys), {}),), {})
@@ -197,6 +203,15 @@ def _composed(function: Function) -> Function | None:
     return ours if ours and is_ours(ours) and not is_known else None
 
 
+def _users_line() -> str:
+    frame: Any = _getframe(2)
+    while frame and frame.f_code.co_filename.startswith(LIBRARY_FOLDERS):
+        if frame.f_code is backpropagate.__code__:
+            return "for a gradient"
+        frame = frame.f_back
+    return f"at {frame.f_code.co_filename}, line {frame.f_lineno}" if frame else ""
+
+
 def _kind(value: Any) -> Any:
     value = value.example if type(value) is Tracer else value
     return type(value), np.shape(value), getattr(value, "dtype", None)
@@ -206,14 +221,6 @@ def _overlap(a: Any, b: Any) -> bool:
     if type(a) is np.ndarray and a.base is None:  # The usual case: a result in memory of its own.
         return a is b or (type(b) is not np.ndarray and any(a is item for item in tree.leaves(b)))
     return any(np.may_share_memory(x, y) for x in tree.leaves(a, np.ndarray) for y in tree.leaves(b, np.ndarray))
-
-
-def _keys(container: Any) -> list[Any]:
-    return [key for key, _ in tree.branches(container) or ()]
-
-
-def has_keys(container: Any, keys: list[Any]) -> bool:
-    return _keys(container) == keys
 
 
 def symbolic(value: Any) -> Any:
@@ -267,9 +274,10 @@ class Tracer(ArrayFacade):
                     result = composed(*args, **options)
                     if type(result) is Tracer and not result.shape and expected[0] is not np.ndarray:
                         result = result[()] if result.variable.kind is np.ndarray else result
-                    if tree.mapped(_kind, result) == expected:
-                        for each in (each for each in tracers if each.size and function in _DIFFER_UNLESS_FINITE):
-                            np.isfinite(each).holds()
+                    doubtful = [each for each in tracers if each.size and function in _DIFFER_UNLESS_FINITE]
+                    if tree.mapped(_kind, result) == expected and all(
+                        np.isfinite(x).allows_shortcut() for x in doubtful
+                    ):
                         return result
             del root.errors[count:]
             return None
@@ -284,6 +292,11 @@ class Tracer(ArrayFacade):
     def holds(self) -> bool:
         self.trace.record(check, (self,), {})
         return True
+
+    def allows_shortcut(self) -> bool:
+        root = self.trace.lineage[0]
+        root.has_shortcuts |= root.takes_shortcuts
+        return root.takes_shortcuts and self.holds()
 
     def call_whole(self, function: Function, args: Sequence[Any], options: Settings, error: Exception) -> Any:
         """The function becomes one instruction, to be run as it is."""

@@ -1,0 +1,317 @@
+"""Other spellings of NumPy calls, in terms of the few that kernels know. They are used only when building kernels.
+
+Each is plain array code with the same arguments as the call. It returns None where NumPy's own call is the better way.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.lib.stride_tricks import sliding_window_view
+
+from minigrad import tree
+from minigrad.arrays import FLOATS, Array, F, Function
+from minigrad.compiler.program import CheckFailed, Instruction, Program, Variable, check
+from minigrad.compiler.trace.tracer import Trace, Tracer, symbolic
+from minigrad.errors import ignoring_errors
+from minigrad.ops import assemble, grids, index, matrices
+from minigrad.ops.operand import as_array
+from minigrad.ops.shape import along
+
+_SPELLINGS: dict[Function | str, Function] = {}
+_LARGEST_MATRIX = 8
+_FEW = 4096  # Past about this many operations, a spelling that does extra work loses to one call of NumPy.
+_EPSILON = float(np.finfo(float).eps)
+_sum: Function = np.add.reduce
+_max: Function = np.maximum.reduce
+_min: Function = np.minimum.reduce
+
+
+def _spells(*functions: Function | str) -> Callable[[F], F]:
+    return lambda spelling: _SPELLINGS.update(dict.fromkeys(functions, spelling)) or spelling
+
+
+def respelt(program: Program) -> Program:
+    return replace(program, instructions=list(_respelt(program.instructions)))
+
+
+def _respelt(instructions: list[Instruction]) -> Iterator[Instruction]:
+    trace, tuples = Trace(prefix="s"), dict[Variable, Any]()
+    trace.has_guesses = True  # Its tracers hold zeros, so its checks must wait for the real values.
+    for each in instructions:
+        if each.function is operator.getitem and type(each.args[0]) is Variable and each.args[0] in tuples:
+            yield _copy(tuples[each.args[0]][each.args[1]], each.out)
+        elif not tuples.keys().isdisjoint(each.variables):  # It checks that the tuple has all its parts.
+            tuples[each.out] = None
+        elif each.step and all(v.dtype.kind != "c" for v in [*each.variables, *each.step.results]):
+            yield replace(each, args=(respelt(each.step), *each.args[1:]))
+        else:
+            start, result = len(trace.instructions), _spelt(each, trace)
+            yield from (replace(part, origin=each.origin) for part in trace.instructions[start:])
+            if type(result) is tuple:
+                tuples[each.out] = result
+            else:
+                yield each if result is None else _copy(result, each.out)
+
+
+def _copy(value: Any, out: Variable) -> Instruction:
+    return Instruction(np.asarray, (symbolic(value),), {}, out)
+
+
+def _spelt(instruction: Instruction, trace: Trace) -> Any:
+    def stand_in(value: Any) -> Any:
+        if type(value) is not Variable:
+            return value
+        return Tracer(trace, value, value.kind(0) if value.weak else value.laid_out(np.zeros(value.size, value.dtype)))
+
+    function = instruction.function
+    is_ours = getattr(function, "__module__", None) == "minigrad.scipy.linalg"  # To import it would need SciPy.
+    spelling = _SPELLINGS.get(function.__name__ if is_ours else function)
+    # A whole number that changes from call to call may be an axis or a count, and so decide a shape.
+    has_number = any(v.dtype.kind in "iu" and not v.shape for v in instruction.variables)
+    are_real = all(v.size and v.dtype.kind in "biuf" and (v.is_array or v.weak) for v in instruction.variables)
+    if spelling and are_real and (not has_number or function in (np.roll, np.clip, np.searchsorted)):
+        args, options = tree.mapped(stand_in, (instruction.args, instruction.options))
+        try:
+            with ignoring_errors(), np.errstate(all="ignore"):  # It may not take every keyword that NumPy does.
+                return spelling(*args, **options)
+        except CheckFailed:
+            pass
+    return None
+
+
+# Calls that only move elements.
+
+
+def _gathered(function: Function, x: Array, *args: Any, **options: Any) -> Array:
+    """The same call on the positions, counted from 1, shows where each element comes from. 0 stands for itself."""
+    if x.size > _FEW or tree.leaves((args, options), Tracer):
+        return None
+    if (sources := function(np.arange(1, x.size + 1).reshape(x.shape), *args, **options)).size > _FEW:
+        return None
+    moved = x.reshape(-1)[np.maximum(sources - 1, 0)]
+    return moved if sources.all() else np.where(sources > 0, moved, x.dtype.type(0))
+
+
+for _function in (np.tile, np.repeat, index.on_diagonal.forward):
+    _spells(_function)(functools.partial(_gathered, _function))
+
+
+@_spells(np.roll)
+def _roll(x: Array, shift: Any, axis: Any = None) -> Array:
+    if axis is None:
+        return _roll(x.reshape(-1), shift, 0).reshape(x.shape)
+    if type(shift) is Tracer and not shift.shape:
+        return x[along(axis, x.ndim, np.arange(x.shape[axis]) - shift % x.shape[axis])]
+    for distance, one in np.broadcast(shift, axis):
+        if cut := -int(distance) % x.shape[one]:
+            x = np.concatenate([x[along(one, x.ndim, part)] for part in (slice(cut, None), slice(cut))], int(one))
+    return x
+
+
+@_spells(assemble.pad.forward)
+def _pad(x: Array, *, widths: Any, value: float) -> Array:
+    filled = np.broadcast_to(np.full((), value, x.dtype), [n + sum(width) for n, width in zip(x.shape, widths)])
+    return index.setitem(filled, x, index=assemble.interior(x, widths))
+
+
+# Elementwise calls, and questions.
+
+_spells(np.imag)(lambda x: np.zeros(x.shape, x.dtype))
+
+
+@_spells(np.count_nonzero)
+def _count(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
+    return _sum(x != 0, axis, keepdims=keepdims)
+
+
+_spells(np.any)(lambda x, axis=None, keepdims=False: _count(x, axis, keepdims) > 0)
+_spells(np.all)(lambda x, axis=None, keepdims=False: _count(x == 0, axis, keepdims) == 0)
+
+
+@_spells(np.clip)
+def _clip(x: Array, low: Array, high: Array) -> Array:
+    x = x if low is None else np.maximum(x, low)
+    return x if high is None else np.minimum(x, high)
+
+
+@_spells(np.round)
+def _round(x: Array, decimals: int = 0) -> Array:
+    scale = 10.0 ** abs(decimals)
+    return (
+        None if x.dtype not in FLOATS else np.rint(x * scale) / scale if decimals >= 0 else np.rint(x / scale) * scale
+    )
+
+
+def _first_extreme(extreme: Function, x: Array, axis: int | None = None, *, keepdims: bool = False) -> Array:
+    """As in NumPy, a NaN beats any number."""
+    positions = np.arange(x.size).reshape(x.shape) if axis is None else _positions(x, axis)
+    is_extreme = (x == extreme(x, axis, keepdims=True)) | (x != x)
+    return _min(np.where(is_extreme, positions, x.size), axis, keepdims=keepdims)
+
+
+def _positions(x: Array, axis: int) -> Array:
+    return np.arange(x.shape[axis]).reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
+
+
+for _function, _extreme in ((np.argmax, _max), (np.argmin, _min)):
+    _spells(_function)(
+        lambda x, *args, f=_extreme, **options: _first_extreme(f, x, *args, **options) if x.size <= _FEW else None
+    )
+
+
+@_spells(np.searchsorted)
+def _searchsorted(a: Array, v: Array, side: str = "left") -> Array:
+    a = as_array(a)
+    if a.size * np.size(v) > _FEW:
+        return None
+    check(a.size < 2 or (a[:-1] <= a[1:]))
+    v = np.expand_dims(v, -1)
+    return _count(((a < v) if side == "left" else (a <= v)) | (v != v), -1)
+
+
+# Running totals.
+
+
+def _running(ufunc: np.ufunc, x: Array, axis: int) -> Array:
+    """Each result takes in the elements up to its own place."""
+    if x.size * x.shape[axis] > _FEW or x.dtype not in (*FLOATS, np.int64):
+        return None
+    (axis,) = normalize_axis_tuple(axis, x.ndim)
+    terms = np.expand_dims(x, axis + 1)
+    is_taken = _positions(terms, axis) <= np.expand_dims(_positions(x, axis), 0)
+    return ufunc.reduce(np.where(is_taken, terms, ufunc.identity), axis)
+
+
+_spells(np.cumsum)(functools.partial(_running, np.add))
+_spells(np.cumprod)(functools.partial(_running, np.multiply))
+
+
+@_spells(grids.convolve.forward)
+def _convolve(long: Array, short: Array, *, mode: str) -> Array:
+    if len(long) * len(short) > 4 * _FEW or not (long.dtype == short.dtype and long.dtype in FLOATS):
+        return None
+    edges = [(len(short) - 1,) * 2 if mode == "full" else (0, 0)]
+    is_inside = sliding_window_view(np.pad(np.ones(len(long), bool), edges), len(short)).T
+    products = sliding_window_view(_pad(long, widths=edges, value=0), len(short)).T * short[::-1, None]
+    return _sum(np.where(is_inside, products, 0), 0)  # 0 times an infinite weight would be NaN.
+
+
+# Small matrices, by the textbook's algorithms with their loops written out. As in NumPy, the work is in float64.
+
+
+def _on_small_matrices(function: Function | str) -> Callable[[Function], Function]:
+    def declare(spelling: Function) -> Function:
+        def in_float64(*arrays: Array, **options: Any) -> Any:
+            is_small = arrays[0].shape[-1] <= _LARGEST_MATRIX and all(each.ndim > 1 for each in arrays)
+            return spelling(*[each.astype(float) for each in arrays], **options) if is_small else None
+
+        _spells(function)(in_float64)
+        return spelling
+
+    return declare
+
+
+def _eliminated(rows: Array) -> tuple[list[Array], Array]:
+    """Gaussian elimination, with the largest pivot in each column.
+
+    Returns each row of the triangle from its diagonal on, and -1 or 1 for an odd or an even number of swaps.
+    """
+    triangle, sign = [], np.ones(())
+    while rows.shape[-2] > 1:
+        is_pivot = _first_extreme(_max, abs(rows[..., :1]), -2, keepdims=True) == _positions(rows, -2)
+        pivot = _sum(np.where(is_pivot, rows, 0), -2, keepdims=True)
+        others = np.where(is_pivot[..., 1:, :], rows[..., :1, :], rows[..., 1:, :])
+        factors = others[..., :1] / np.where(pivot[..., :1] == 0, 1, pivot[..., :1])
+        rows, sign = others[..., 1:] - factors * pivot[..., 1:], np.where(is_pivot[..., 0, 0], sign, -sign)
+        triangle.append(pivot[..., 0, :])
+    return [*triangle, rows[..., 0, :]], sign
+
+
+def _diagonal(triangle: list[Array]) -> Array:
+    return np.stack([row[..., 0] for row in triangle], -1)
+
+
+def _check_not_singular(a: Array, pivots: Array) -> None:
+    """A pivot that is lost in rounding may be exactly 0 for NumPy. So the call then runs eagerly, and NumPy decides."""
+    rounding = _max(abs(a), -2) * (4 * a.shape[-1] * _EPSILON)
+    check(~(abs(pivots) <= np.where(rounding < np.inf, rounding, 0)))
+
+
+def _beside(a: Array, b: Array) -> Array:
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    return np.concatenate([np.broadcast_to(each, batch + each.shape[-2:]) for each in (a, b)], -1)
+
+
+def _back_substituted(triangle: list[Array], unit_diagonal: bool = False) -> Array:
+    """Each row has its right-hand sides at its end."""
+    solved = None
+    for known, row in enumerate(reversed(triangle)):
+        rest = row[..., None, 1 + known :]
+        rest = rest - _sum(row[..., 1 : 1 + known, None] * solved, -2, keepdims=True) if known else rest
+        new = rest if unit_diagonal else rest / row[..., :1, None]
+        solved = np.concatenate([new, solved], -2) if known else new
+    return solved
+
+
+@_on_small_matrices(np.linalg.solve)
+def _solve(a: Array, b: Array) -> Array:
+    triangle, _ = _eliminated(_beside(a, b))
+    _check_not_singular(a, _diagonal(triangle))
+    return _back_substituted(triangle)
+
+
+_on_small_matrices(np.linalg.inv)(lambda a: _solve(a, np.eye(a.shape[-1])))
+
+
+@_on_small_matrices("triangular_solve")
+def _triangular_solve(a: Array, b: Array, *, lower: bool, unit_diagonal: bool) -> Array:
+    if lower:  # Upside down and back to front, it is an upper triangle.
+        upside_down = _triangular_solve(a[..., ::-1, ::-1], b[..., ::-1, :], lower=False, unit_diagonal=unit_diagonal)
+        return upside_down[..., ::-1, :]
+    check(unit_diagonal or np.diagonal(a, 0, -2, -1) != 0)
+    rows = _beside(a, b)
+    return _back_substituted([rows[..., i, i:] for i in range(a.shape[-1])], unit_diagonal)
+
+
+@_on_small_matrices(np.linalg.slogdet)
+def _slogdet(a: Array, may_be_singular: bool = False) -> tuple[Array, Array]:
+    triangle, sign = _eliminated(a)
+    pivots = _diagonal(triangle)
+    if not may_be_singular:
+        _check_not_singular(a, pivots)
+    return sign * np.multiply.reduce(np.sign(pivots), -1), _sum(np.log(abs(pivots)), -1)
+
+
+@_on_small_matrices(np.linalg.det)
+def _det(a: Array) -> Array:
+    sign, logarithm = _slogdet(a, may_be_singular=True)  # A plain product could overflow on its way.
+    return sign * np.exp(logarithm)
+
+
+@_on_small_matrices(matrices.cofactors.forward)
+def _cofactors(a: Array) -> Array:
+    if (size := a.shape[-1]) == 1:
+        return np.ones(a.shape)
+    others = np.array(list(itertools.combinations(range(size), size - 1))[::-1])
+    minors = a[..., others[:, None, :, None], others[None, :, None, :]]
+    return _det(minors) * (-1.0) ** np.add.outer(range(size), range(size))
+
+
+@_on_small_matrices(np.linalg.cholesky)
+def _cholesky(a: Array) -> Array:
+    columns, rest, size = [], a, a.shape[-1]
+    for done in range(size):
+        check(rest[..., 0, 0] > a[..., done, done] * (4 * size * _EPSILON))
+        columns.append(column := rest[..., 0] / np.sqrt(rest[..., :1, 0]))
+        if done < size - 1:
+            rest = rest[..., 1:, 1:] - column[..., 1:, None] * column[..., None, 1:]
+    places = [(..., slice(i, None), i) for i in range(size)]
+    return index.scatter_add(*columns, indices=places, shape=a.shape)
