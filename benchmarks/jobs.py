@@ -444,6 +444,48 @@ def portfolio(lib, rng, months, assets):
     return lib.grad(wealth), (np.array(0.5), rng.normal(size=(months, assets)) / 20)
 
 
+def _positive_definite(xp, x):
+    return x[:4].reshape(2, 2) @ x[:4].reshape(2, 2).T + xp.eye(2, dtype=x.dtype)
+
+
+# Each takes six numbers.
+EVERYDAY_CALLS = {
+    "roll": lambda lib, x: lib.xp.roll(x, 1),
+    "pad": lambda lib, x: lib.xp.pad(x, 1),
+    "tile": lambda lib, x: lib.xp.tile(x, 2),
+    "repeat": lambda lib, x: lib.xp.repeat(x, 2),
+    "diag": lambda lib, x: lib.xp.diag(x),
+    "trace": lambda lib, x: lib.xp.trace(_positive_definite(lib.xp, x)),
+    "argmax": lambda lib, x: x[lib.xp.argmax(x)],
+    "cumsum": lambda lib, x: lib.xp.cumsum(x),
+    "prod": lambda lib, x: lib.xp.prod(x),
+    "convolve": lambda lib, x: lib.xp.convolve(x, x[:3], "same"),
+    "interp": lambda lib, x: lib.xp.interp(x, lib.xp.arange(6.0), x).astype(x.dtype),
+    "remainder": lambda lib, x: x % 0.7,
+    "erf": lambda lib, x: lib.special.erf(x),
+    "gammaln": lambda lib, x: lib.special.gammaln(x),
+    "logsumexp": lambda lib, x: lib.special.logsumexp(x),
+    "gamma.logpdf": lambda lib, x: lib.stats.gamma.logpdf(x, x[0]),
+    "solve": lambda lib, x: lib.xp.linalg.solve(_positive_definite(lib.xp, x), x[4:]),
+    "inv": lambda lib, x: lib.xp.linalg.inv(_positive_definite(lib.xp, x)),
+    "det": lambda lib, x: lib.xp.linalg.det(_positive_definite(lib.xp, x)),
+    "cholesky": lambda lib, x: lib.xp.linalg.cholesky(_positive_definite(lib.xp, x)),
+    "solve_triangular": lambda lib, x: lib.linalg.solve_triangular(_positive_definite(lib.xp, x), x[4:]),
+    "sort": lambda lib, x: lib.xp.sort(x),
+}
+
+
+def everyday(lib, rng, call):
+    def loss(x):
+        def step(x, _):
+            y = lib.xp.sum(call(lib, x) ** 2)
+            return 0.99 * x + 0.01 * (1 + x / (1 + y)), y
+
+        return _fitted(lib, step, x, length=500)
+
+    return lib.grad(loss), (rng.uniform(1, 2, 6),)
+
+
 # Where a job has two sizes, only the first was used for tuning.
 JOBS = {
     "ODE, 1,000 steps": partial(ode, steps=1000),
@@ -492,3 +534,4 @@ JOBS = {
     "Other fields: runoff": partial(runoff, days=1000),
     "Other fields: portfolio": partial(portfolio, months=240, assets=12),
 }
+JOBS |= {f"One call: {name}": partial(everyday, call=call) for name, call in EVERYDAY_CALLS.items()}

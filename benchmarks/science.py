@@ -15,7 +15,7 @@ from timing import answer, ask, print_table, report_ready, seconds_per_call, sid
 def library(name):
     """Everything is imported here, so that a first call pays for no import."""
     if name == "minigrad":
-        import scipy.special
+        from scipy.special import erf, expit, gammaln
 
         import minigrad as mg
         from minigrad import tree
@@ -23,7 +23,7 @@ def library(name):
         from minigrad.scipy.special import logsumexp
 
         mg.compile(abs, backend="llvm")
-        special = SimpleNamespace(**vars(scipy.special) | {"logsumexp": logsumexp})
+        special = SimpleNamespace(logsumexp=logsumexp, expit=expit, erf=erf, gammaln=gammaln)
         shared = {each: getattr(mg, each) for each in ("grad", "vmap", "hessian", "jacobian", "scan", "compile")}
         shared |= {"linalg": linalg, "stats": stats, "special": special}
         return SimpleNamespace(**shared, xp=np, put=lambda x: x, wait=lambda x: x, map=tree.mapped, leaves=tree.leaves)

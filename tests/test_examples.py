@@ -124,3 +124,16 @@ def test_a_notebook_runs_and_draws(name, tmp_path):
     outputs = [output for cell in cells for output in cell.get("outputs", ())]
     assert sum("image/png" in each.get("data", ()) for each in outputs) >= 3
     assert [each["text"] for each in outputs if each.get("name") == "stderr"] == []
+
+
+def test_kalman(run):
+    out = run("kalman.py")
+    filtered, direct = numbers(r": (\S+)", out)
+    assert filtered == pytest.approx(direct, abs=1e-5)
+    assert numbers(r"fitted (\S+),", out) == pytest.approx(numbers(r"true (\S+)", out), rel=0.25)
+
+
+def test_sampler(run):
+    out = run("sampler.py")
+    assert numbers(r"sampled (\S+),", out) == pytest.approx(numbers(r"exact (\S+)", out), rel=0.04)
+    assert "eager calls: 0" in out

@@ -220,6 +220,8 @@ def _quicker(instruction: Instruction) -> Instruction:
     function, args, options, out = instruction.function, instruction.args, instruction.options, instruction.out
     if function == np.add.reduce and options.keys() - {"keepdims"} == {"axis"} and hasattr(args[0], "dtype"):
         return _total(instruction)
+    if function in (np.cumsum, np.searchsorted, np.argsort) and getattr(args[0], "kind", None) is np.ndarray:
+        return replace(instruction, function=getattr(np.ndarray, function.__name__))  # Its wrapper takes a microsecond.
     if len(args) == 2 and not options:
         if function is np.broadcast_to:
             ours = shape.broadcast_to.forward

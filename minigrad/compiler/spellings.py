@@ -8,13 +8,13 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
-from numpy.lib.stride_tricks import sliding_window_view
 
 from minigrad import tree
 from minigrad.arrays import FLOATS, Array, F, Function
@@ -72,8 +72,7 @@ def _spelt(instruction: Instruction, trace: Trace) -> Any:
         return Tracer(trace, value, value.kind(0) if value.weak else value.laid_out(np.zeros(value.size, value.dtype)))
 
     function = instruction.function
-    is_ours = getattr(function, "__module__", None) == "minigrad.scipy.linalg"  # To import it would need SciPy.
-    spelling = _SPELLINGS.get(function.__name__ if is_ours else function)
+    spelling = _SPELLINGS.get(function) or _SPELLINGS.get(_name_if_it_needs_scipy(function))
     # A whole number that changes from call to call may be an axis or a count, and so decide a shape.
     has_number = any(v.dtype.kind in "iu" and not v.shape for v in instruction.variables)
     are_real = all(v.size and v.dtype.kind in "biuf" and (v.is_array or v.weak) for v in instruction.variables)
@@ -85,6 +84,13 @@ def _spelt(instruction: Instruction, trace: Trace) -> Any:
         except CheckFailed:
             pass
     return None
+
+
+def _name_if_it_needs_scipy(function: Function) -> str:
+    """Their spellings go by name, so that SciPy is not imported just for this."""
+    name, homes = getattr(function, "__name__", ""), map(sys.modules.get, ("scipy.special", "minigrad.scipy.linalg"))
+    found = [getattr(home, name, None) for home in homes]
+    return name if any(getattr(each, "forward", each) is function for each in found) else ""
 
 
 # Calls that only move elements.
@@ -124,6 +130,7 @@ def _pad(x: Array, *, widths: Any, value: float) -> Array:
 
 # Elementwise calls, and questions.
 
+_spells("expit")(lambda x: 1 / (1 + np.exp(-x)) if x.dtype in FLOATS else None)
 _spells(np.imag)(lambda x: np.zeros(x.shape, x.dtype))
 
 
@@ -170,11 +177,31 @@ for _function, _extreme in ((np.argmax, _max), (np.argmin, _min)):
 @_spells(np.searchsorted)
 def _searchsorted(a: Array, v: Array, side: str = "left") -> Array:
     a = as_array(a)
-    if a.size * np.size(v) > _FEW:
+    if a.size * np.size(v) > _FEW // 2:
         return None
     check(a.size < 2 or (a[:-1] <= a[1:]))
     v = np.expand_dims(v, -1)
     return _count(((a < v) if side == "left" else (a <= v)) | (v != v), -1)
+
+
+@_spells(np.argsort)
+def _argsort(x: Array, axis: int = -1, kind: str | None = None, *, stable: bool | None = None) -> Array:
+    """An element's place is the number of those that go before it. Only a stable sort says where ties go."""
+    if not (stable or kind == "stable") or x.shape[axis] > index.SHORT_SORT or x.size * x.shape[axis] > _FEW:
+        return None
+    rows, positions = np.moveaxis(x, axis, -1), np.arange(x.shape[axis])
+    other, own = rows[..., :, None], rows[..., None, :]
+    is_before = np.where(
+        positions[:, None] < positions, (other <= own) | (own != own), ~(own <= other) & (other == other)
+    )
+    places = _sum(is_before, -2)[..., :, None]
+    return np.moveaxis(_sum(np.where(places == positions, positions[:, None], 0), -2), -1, axis)
+
+
+@_spells(np.sort)
+def _sort(x: Array, axis: int) -> Array:
+    order = _argsort(x, axis, "stable")
+    return None if order is None else x[index.along_axis(x.shape, order, axis)]
 
 
 # Running totals.
@@ -196,12 +223,7 @@ _spells(np.cumprod)(functools.partial(_running, np.multiply))
 
 @_spells(grids.convolve.forward)
 def _convolve(long: Array, short: Array, *, mode: str) -> Array:
-    if len(long) * len(short) > 4 * _FEW or not (long.dtype == short.dtype and long.dtype in FLOATS):
-        return None
-    edges = [(len(short) - 1,) * 2 if mode == "full" else (0, 0)]
-    is_inside = sliding_window_view(np.pad(np.ones(len(long), bool), edges), len(short)).T
-    products = sliding_window_view(_pad(long, widths=edges, value=0), len(short)).T * short[::-1, None]
-    return _sum(np.where(is_inside, products, 0), 0)  # 0 times an infinite weight would be NaN.
+    return grids.convolved_by_shifts(long, short, mode) if len(short) <= 32 and len(long) <= _FEW else None
 
 
 # Small matrices, by the textbook's algorithms with their loops written out. As in NumPy, the work is in float64.

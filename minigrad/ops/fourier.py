@@ -43,7 +43,7 @@ def _irfft_transposed(g: Array, n: int, axis: int, norm: Any) -> Array:
 
 
 def _rfft_transposed(g: Array, n: int, axis: int, norm: Any) -> Array:
-    return np.fft.hfft(g / _copies(g, n, axis), n, axis, norm)
+    return np.fft.hfft(g * (1 / _copies(g, n, axis)), n, axis, norm)
 
 
 def _copies(g: Array, n: int, axis: int) -> Array:

@@ -8,6 +8,7 @@ from minigrad import settings
 from minigrad.arrays import Array
 from minigrad.errors import SettingError, ShapeError
 from minigrad.ops.elementwise import cast
+from minigrad.ops.index import scatter_add
 from minigrad.ops.op import op
 from minigrad.ops.operand import as_array, as_operand
 from minigrad.ops.reduce import axes_of
@@ -101,6 +102,13 @@ convolve.defvjp(
     lambda g, out, long, short, *, mode: np.convolve(g, short[::-1], "valid" if mode == "full" else "full"),
     lambda g, out, long, short, *, mode: np.convolve(g, long[::-1], "valid"),
 )
+
+
+def convolved_by_shifts(long: Array, short: Array, mode: str) -> Array:
+    """The same as a sum of shifted copies, for stand-in arrays."""
+    places = [(slice(i, i + len(long)),) for i in range(len(short))]
+    full = scatter_add(*[long * weight for weight in short], indices=places, shape=(len(long) + len(short) - 1,))
+    return full if mode == "full" else full[len(short) - 1 : len(long)].copy()
 
 
 @implements(np.convolve)

@@ -19,6 +19,8 @@ from minigrad.ops.stand_in import StandIn
 Index: TypeAlias = tuple[Any, ...]
 
 _BASIC = frozenset([int, slice, type(None), type(Ellipsis)])
+# Up to this length a stable sort costs no more, so compiled code and eager code can agree on which tie goes where.
+SHORT_SORT = 32
 
 
 class Piece:
@@ -199,7 +201,9 @@ in_order.defvjp(lambda g, out, x, *, axis, kind: Piece(along_axis(x.shape, np.ar
 
 @implements(np.sort)
 def sort(a: Array, axis: int | None = -1, kind: Any = None, *, stable: bool | None = None) -> Array:
-    return in_order(np.ravel(a) if axis is None else a, axis=axis or 0, kind="stable" if stable else kind)
+    a, axis = (np.ravel(a), 0) if axis is None else (a, axis)
+    is_short = a.shape[normalize_axis_index(axis, a.ndim)] <= SHORT_SORT
+    return in_order(a, axis=axis, kind="stable" if stable or is_short else kind)
 
 
 @op(views=True, complex=True)

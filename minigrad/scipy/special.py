@@ -25,7 +25,7 @@ def unweighted_logsumexp(x: Array, *, axis: Axis, keepdims: bool) -> Array:
     is_top = x == top
     with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
         rest = total(np.where(is_top, 0, np.exp(x - top)), axis, True)
-        result = top + np.log1p(rest + (total(is_top.astype(x.dtype), axis, True) - 1))
+        result = top + np.log1p(rest + (total(np.where(is_top, x.dtype.type(1), 0), axis, True) - 1))
     return result if keepdims else np.squeeze(result, axis)[()]
 
 

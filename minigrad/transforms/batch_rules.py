@@ -175,9 +175,7 @@ def _transformed(function: Function, a: Batched, n: int | None = None, axis: int
 def _convolved(function: Function, long: Array, short: Array, *, mode: str) -> Any:
     if len(short) > 32:  # Then NumPy's call on each example is quicker than a pass for each weight.
         raise ValueError
-    places = [(slice(i, i + len(long)),) for i in range(len(short))]
-    full = index.scatter_add(*[long * weight for weight in short], indices=places, shape=(len(long) + len(short) - 1,))
-    return full if mode == "full" else full[len(short) - 1 : len(long)].copy()
+    return grids.convolved_by_shifts(long, short, mode)
 
 
 @rule(np.concatenate, np.stack)

@@ -69,7 +69,8 @@ def awkward_values(dtype):
 def test_every_ufunc_is_numpys_on_awkward_values(dtype):
     values = awkward_values(dtype)
     x, y = (each.ravel() for each in np.meshgrid(values, values))
-    known = [f for f in vars(np).values() if isinstance(f, np.ufunc) and ufuncs.takes_vectors(f, np.dtype(dtype))]
+    known = [f for f in vars(np).values() if isinstance(f, np.ufunc) and ufuncs.our_form(f, np.dtype(dtype))]
+    known = [f for f in known if f not in ufuncs.ONE_AT_A_TIME]
     loops = [f for f in known if any(kind.startswith(np.dtype(dtype).char * f.nin) for kind in f.types)]
 
     def every(x, y):
@@ -100,7 +101,7 @@ def test_the_elementary_functions_keep_their_digits_and_their_signed_zeros(dtype
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_the_c_librarys_functions_and_whole_powers(dtype):
     def every(x):
-        return [f(*(x, x[::-1])[: f.nin]) for f in ufuncs._IN_THE_C_LIBRARY] + [x**n for n in range(-9, 18)] + [x**0.3]
+        return [f(*(x, x[::-1])[: f.nin]) for f in ufuncs.ONE_AT_A_TIME] + [x**n for n in range(-9, 18)] + [x**0.3]
 
     x = np.array([-np.inf, -1.7, -0.6, 0, 0.1, 0.9, 1.3, np.inf, np.nan], dtype)
     for found, expected in zip(in_a_kernel(every, x), every(x)):

@@ -25,8 +25,7 @@ pytestmark = [
 
 # The calls that a loop leaves to NumPy, each with the cases that make it. docs/compile.md has the same list.
 LEFT_TO_NUMPY = {
-    "sort": "sort|median",
-    "partition": "partition",
+    "argsort": "partition",
     "fft": "[ih]*r?fft[2n]?",
     "eigh": "eigh|eigvalsh",
     "svd": "(full )?svd(vals)?|pinv.*|lstsq|matrix norm (-?2|nuc)",
@@ -96,6 +95,8 @@ AWKWARD = np.array([[2.0, np.nan, 2.0, -1.0], [-np.inf, -np.inf, 0.0, -0.0], [np
 CALLS = {
     "argmax": lambda x: [np.argmax(x), np.argmax(x[1:], 0), np.argmin(x, 1), np.argmin(x, -1, keepdims=True)],
     "running": lambda x: [np.cumsum(x, 0), np.cumsum(x[::-1]), np.cumprod(x, 1)],
+    "sort": lambda x: [np.sort(x, 0), np.sort(x, None), np.argsort(x, kind="stable"), np.argsort(x, 0, stable=True)],
+    "expit": lambda x: [scipy.special.expit(x * 400)],
     "questions": lambda x: [np.any(x > 2, 0), np.all(x, 1), np.count_nonzero(x, axis=0, keepdims=True)],
     "searchsorted": lambda x: [np.searchsorted([-1.0, 2, 2, 3], x, side) for side in ("left", "right")],
     "convolve": lambda x: [np.convolve(x[0, 2:], x[2], mode) for mode in ("full", "same", "valid")],
@@ -191,7 +192,7 @@ def test_what_is_left_costs_only_its_own_call_and_is_named_with_its_line():
     opaque = mg.op(lambda x: np.array(sorted(x.tolist())))
 
     def step(x, _):
-        x = np.sort(np.sin(x * 3))
+        x = np.sin(x * 3)[np.argsort(x)]
         x = opaque(x + mg.generator().random(4)) * 2
         return np.fft.irfft(np.fft.rfft(x) * 1j) + x, x
 
@@ -205,7 +206,7 @@ def test_what_is_left_costs_only_its_own_call_and_is_named_with_its_line():
     assert_allclose(results[1:], [results[0]] * 2, 1e-9)
     report = str(compiled).rpartition("\n\n")[2]
     assert f"Machine code: a loop of 5 steps at {__file__}, line {first + 5}" in report
-    for name, line in [("sort", 1), ("generator().random", 2), ("<lambda>", 2), ("rfft", 3)]:
+    for name, line in [("argsort", 1), ("generator().random", 2), ("<lambda>", 2), ("rfft", 3)]:
         assert f"    Left to NumPy: {name} at {__file__}, line {first + line}" in report
     assert "no kernels" in str((plain := mg.compile(run, backend="numpy"), plain(np.arange(4.0)))[0])
 
@@ -249,6 +250,6 @@ def test_a_ufunc_whose_loop_numpy_does_not_give_out_is_left_to_it(monkeypatch):
     from minigrad.compiler.native import machine, ufuncs
 
     monkeypatch.setattr(machine, "_UFUNC_LAYOUT", b"another layout")
-    monkeypatch.setattr(ufuncs, "form", ufuncs.form.__wrapped__)
+    monkeypatch.setattr(ufuncs, "_ufunc_loop", machine.ufunc_loop)
     found, compiled = in_a_loop(scipy.special.erf, np.array([0.5]))
     assert found == scipy.special.erf(0.5) and left_to_numpy(compiled) == ["erf"]

@@ -96,19 +96,21 @@ class Routine:
     def require_call(self, function: str, arguments: str) -> None:
         self.require(Value(self, self.result(f"call i1 @{function}({arguments})"), BOOL))
 
-    def call_ufunc_loop(self, addresses: Sequence[int], operands: Sequence[Value], dtype: np.dtype[Any]) -> Value:
-        """Run it on one element. It takes an array of pointers to its operands and result, a count, and strides."""
+    def call_ufunc_loop(self, addresses: Sequence[int], dtype: np.dtype[Any], count: int, *operands: Value) -> Value:
+        """Run it on the first lanes. It takes pointers to its operands and its result, a count, and their strides."""
         function, context, data = (f"inttoptr (i64 {address} to ptr)" for address in addresses)
-        cells = [self.local(each, 1) for each in (*(operand.dtype for operand in operands), dtype)]
+        lanes, dtypes = operands[0].lanes, [*(operand.dtype for operand in operands), dtype]
+        cells = [self.local(each, lanes) for each in dtypes]
         pointers, sizes = self.local(INDEX, len(cells)), self.local(INDEX, len(cells) + 1)
-        self.store(sizes, self.constant(1, INDEX))
-        for i, (cell, value) in enumerate(zip(cells, (*operands, self.constant(0, dtype)))):
-            self.store(cell, value)
+        for cell, operand in zip(cells, operands):
+            self.store(cell, operand)
+        for i, cell in enumerate(cells):
             self.do(f"store ptr {cell}, ptr {self.moved(pointers, INDEX, i)}")
-            self.store(self.moved(sizes, INDEX, i + 1), self.constant(value.dtype.itemsize, INDEX))
+        for i, size in enumerate([count, *(each.itemsize for each in dtypes)]):
+            self.store(self.moved(sizes, INDEX, i), self.constant(size, INDEX))
         arguments = ", ".join(f"ptr {each}" for each in (context, pointers, sizes, self.moved(sizes, INDEX, 1), data))
         self.require(Value(self, self.result(f"call i32 {function}({arguments})"), np.dtype(np.int32)).equals(0))
-        return self.load(cells[-1], dtype)
+        return joined([self.load(self.moved(cells[-1], dtype, i), dtype) for i in range(count)], lanes)
 
     @contextlib.contextmanager
     def unless(self, usual: Value) -> Iterator[None]:

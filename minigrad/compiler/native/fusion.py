@@ -71,8 +71,9 @@ class Group:
         )
 
     def _is_cheap(self) -> bool:
-        are_maps = all(type(task) is Map and task.function not in ufuncs.LONG for task in self.tasks)
-        are_simple = are_maps and all(ufuncs.takes_vectors(task.function, task.dtypes[-1]) for task in self.tasks)
+        costly = ufuncs.LONG | ufuncs.ONE_AT_A_TIME
+        are_maps = all(type(task) is Map and task.function not in costly for task in self.tasks)
+        are_simple = are_maps and all(ufuncs.our_form(task.function, task.dtypes[-1]) for task in self.tasks)
         return are_simple and len(self.tasks) <= _AFTER_A_PRODUCT
 
     def flattened(self) -> Iterator[Group]:

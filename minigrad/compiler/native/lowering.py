@@ -28,7 +28,6 @@ from minigrad.ops.sums import LONG_SUM
 _SMALL_PRODUCT, _SMALL_MATRIX = 10_000_000, 1 << 16
 _LONG_INNER = 256
 _VIEWS = {*VIEWS, np.diagonal, np.squeeze, np.expand_dims, np.atleast_1d, np.atleast_2d, np.atleast_3d}
-_VIEWS |= {np.lib.stride_tricks.sliding_window_view}
 _REDUCTIONS = (np.add, np.multiply, np.maximum, np.minimum)
 _ON_NUMBERS = (operator.add, operator.sub, operator.mul, operator.neg, operator.truediv, operator.pow)
 
@@ -146,6 +145,8 @@ class Lowering:
         exponent = args[1] if ufunc is np.power and out.dtype in FLOATS and type(args[1]) in (int, float) else None
         if exponent == 0.5 and out.shape:  # NumPy takes a root too, which differs from a power at -inf.
             self._map(np.sqrt, args[0], out=out)
+        elif ufunc is np.divide and not out.weak and isinstance(args[1], int | float) and args[1] in (1, 2, 4, 8):
+            self._map(np.multiply, args[0], 1 / args[1], out=out)  # It is exact, and several times quicker.
         elif exponent in range(-8, 17) and not out.weak:
             self._map(None, self._power(self._map(None, args[0], dtype=out.dtype), int(args[1])), out=out)
         else:

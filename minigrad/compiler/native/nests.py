@@ -51,7 +51,7 @@ class Nest:
         maps = [task for task in self.tasks if type(task) is Map]
         # Of a product of many numbers, one lane's share could overflow though the whole does not.
         has_product = any(type(task) is Reduce and task.function is np.multiply for task in self.tasks)
-        if has_product or not all(ufuncs.takes_vectors(task.function, task.dtypes[-1]) for task in maps):
+        if has_product or any(task.function in ufuncs.ONE_AT_A_TIME for task in maps):
             return 1
         dtypes = [place.dtype for place in self.places.values()] + [task.out.dtype for task in maps]
         lanes = machine.CPU.vector_bytes // max(dtypes, key=lambda dtype: (dtype.kind == "f", dtype.itemsize)).itemsize
@@ -107,7 +107,7 @@ class Nest:
         for task in self.tasks:
             operands = list(map(value_of, task.operands))
             if type(task) is Map:
-                values[task.out] = ufuncs.form(task.function, task.dtypes[-1])(*map(Value.cast, operands, task.dtypes))
+                values[task.out] = ufuncs.applied(task.function, [*map(Value.cast, operands, task.dtypes)], spot.count)
             elif type(task) is Require:
                 self.code.require(operands[0].cast(BOOL).first(spot.count))
             elif type(task) is Reduce:
@@ -122,7 +122,7 @@ class _Total:
     """A reduction in progress, with a running result in each lane."""
 
     def __init__(self, task: Reduce, code: Routine, lanes: int) -> None:
-        self.combine = ufuncs.form(task.function, task.out.dtype)
+        self.combine = ufuncs.our_form(task.function, task.out.dtype)
         self.identity = code.constant(ufuncs.identity(task.function, task.out.dtype), task.out.dtype, lanes)
         self.running = Cell(self.identity)
         # A long sum in float64 also adds up what rounding drops. One in float32 has been given a float64 result.

@@ -190,34 +190,36 @@ _FOR_FLOATS: dict[Any, Function] = {
 LONG: dict[Any, Function] = {
     getattr(np, each.__name__): each for each in (exp, expm1, log, log1p, logaddexp, sinh, cosh, tanh, arcsinh, arctanh)
 }
-_IN_THE_C_LIBRARY = {
+# These take one number at a time, so on more than a few NumPy is quicker.
+ONE_AT_A_TIME = {
     getattr(np, name): _from_the_c_library(name)
     for name in ("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "log2", "log10", "hypot", "pow")
 }
 _FEW = 128
+_FOR_FLOATS |= _FOR_ALL_TYPES | LONG | ONE_AT_A_TIME
+_ufunc_loop = functools.cache(machine.ufunc_loop)  # Kernels hold their addresses, so these must stay.
 
 
-def takes_vectors(function: Any, dtype: np.dtype[Any]) -> bool:
-    """The others take one number at a time, so on more than a few NumPy is quicker."""
-    return function in _FOR_ALL_TYPES or (dtype in FLOATS and (function in _FOR_FLOATS or function in LONG))
+def our_form(function: Any, dtype: np.dtype[Any]) -> Any:
+    """What writes the code for a function of operands of this dtype, or None if we have none."""
+    return (_FOR_FLOATS if dtype in FLOATS else _FOR_ALL_TYPES).get(function)
 
 
-@functools.cache
-def form(function: Any, dtype: np.dtype[Any]) -> Any:
-    """What writes the code for a function of operands of this dtype. None if nothing can."""
-    ours = _FOR_ALL_TYPES | (_FOR_FLOATS | LONG | _IN_THE_C_LIBRARY if dtype in FLOATS else {})
-    if function in ours:
-        return ours[function]
-    if (loop := machine.ufunc_loop(function, dtype)) is None:
-        return None
-    return lambda *values: values[0].code.call_ufunc_loop(loop.addresses, values, loop.dtype)
+def applied(function: Any, operands: Sequence[Value], count: int) -> Value:
+    """A function of values, of which `count` lanes are in use. Any other ufunc runs the code that NumPy would."""
+    if form := our_form(function, operands[-1].dtype):
+        return form(*operands)  # type: ignore[no-any-return]
+    loop: Any = _ufunc_loop(function, operands[-1].dtype)
+    return operands[0].code.call_ufunc_loop(loop.addresses, loop.dtype, count, *operands)
 
 
 def is_worth_a_kernel(ufunc: np.ufunc, dtypes: Sequence[np.dtype[Any]], size: int) -> bool:
     """`dtypes` are those that NumPy casts the operands to."""
     if len(set(dtypes)) > 1 or not (dtypes[0] in FLOATS or dtypes[0].kind in "biu"):
         return False
-    return takes_vectors(ufunc, dtypes[0]) or (size <= _FEW and form(ufunc, dtypes[0]) is not None)
+    if our_form(ufunc, dtypes[0]):
+        return size <= _FEW or ufunc not in ONE_AT_A_TIME
+    return size <= _FEW and _ufunc_loop(ufunc, dtypes[0]) is not None
 
 
 def identity(ufunc: np.ufunc, dtype: np.dtype[Any]) -> Any:
