@@ -1,5 +1,6 @@
 """Turning what users hold into NumPy arrays that nobody else can change."""
 
+import sys
 from collections.abc import Callable
 from numbers import Number
 from typing import Any, TypeAlias, TypeVar
@@ -55,6 +56,11 @@ def column_names(data: Any) -> list[Any] | None:
 
 def broadcasts_to(shape: Shape, target: Shape) -> bool:
     return len(shape) <= len(target) and all(n in (1, m) for n, m in zip(reversed(shape), reversed(target)))
+
+
+def is_sparse(value: Any) -> bool:
+    """Whether it is one of SciPy's sparse matrices or arrays. If SciPy has not been imported, it cannot be."""
+    return "scipy.sparse" in sys.modules and bool(sys.modules["scipy.sparse"].issparse(value))
 
 
 def digest(*arrays: Array) -> str:
@@ -139,5 +145,7 @@ def _remedy(item: object) -> str:
     if isinstance(item, str | bytes):
         return "Parse text with pd.to_numeric, or encode categories with pd.get_dummies or pd.factorize."
     if hasattr(item, "toarray"):
-        return "Make a sparse matrix dense with .toarray()."
+        return (
+            "A sparse matrix can only be the right side of `t @ a`. For anything else, make it dense with .toarray()."
+        )
     return "Pass numbers in a list, an array, a Series or a DataFrame, with missing values dropped or filled."

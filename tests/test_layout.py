@@ -27,9 +27,9 @@ ORDER = [
     "mistakes",
     "transforms",
     "nn",
-    "optim",
+    "compiler",
 ]
-ORDER += ["scipy", "compiler", "train", "sklearn", "explain", "plot", "testing"]
+ORDER += ["optim", "scipy", "train", "sklearn", "explain", "plot", "testing"]
 
 
 def imported_entries(path):

@@ -7,7 +7,7 @@ import numpy as np
 from minigrad import tree
 from minigrad.arrays import Function, Settings, read_only
 from minigrad.errors import DTypeError, UnsupportedError
-from minigrad.ops import reduce, registry
+from minigrad.ops import index, reduce, registry
 from minigrad.ops.facade import WRITERS
 from minigrad.ops.op import Op
 from minigrad.ops.operand import Operand, as_array, as_operand, plain
@@ -22,6 +22,8 @@ def ufunc(called: Any, method: str, args: Any, options: Settings) -> Any:
     if method == "outer" and ours is not None:
         a, b = map(as_array, args)
         return ufunc(called, "__call__", (a[..., *[None] * b.ndim], b[*[None] * a.ndim, ...]), options)
+    if method == "at" and called in (np.add, np.subtract) and isinstance(args[0], Operand):
+        return _add_at(called, *args)
     if method != "__call__":
         return function(getattr(called, method), None, args, options)
     if type(ours) is not Op:
@@ -36,6 +38,15 @@ def ufunc(called: Any, method: str, args: Any, options: Settings) -> Any:
         return ours(*[as_array(x).astype(each) for x, each in zip(operands, wanted)])
 
     return function(called, with_dtype, args, options)
+
+
+def _add_at(called: np.ufunc, target: Any, key: Any, values: Any) -> None:
+    """Unlike with `target[key] += values`, an element that is named twice receives twice."""
+    parts, values = index.as_index(key), as_array(values)
+    if not np.can_cast(values.dtype, target.dtype, "same_kind") or target.dtype == bool:
+        return function(called.at, None, (target, key, values), {})  # type: ignore[no-any-return]
+    spread = np.broadcast_to(values.astype(target.dtype), plain(target)[parts].shape)
+    target[...] = called(target, index.scatter_add(spread, indices=(parts,), shape=target.shape))
 
 
 def function(called: Function, ours: Function | None, args: Any, options: Settings) -> Any:
@@ -54,7 +65,7 @@ def function(called: Function, ours: Function | None, args: Any, options: Settin
     if not {"dim", "keepdim"}.isdisjoint(options) or any(
         tensor._is_recorded() for tensor in tree.leaves((args, options), Operand)
     ):
-        raise refusal or UnsupportedError(f"{_name(called)} {reason}. {_advice(options)}")
+        raise refusal or UnsupportedError(f"{_name(called)} {reason}. {_advice(called, options)}")
 
     plain_args, plain_options = tree.mapped(_unwrapped, (args, options))
     if not (args and isinstance(args[0], Operand) and (called in WRITERS or called.__name__ == "at")):
@@ -92,7 +103,9 @@ def _name(function: Any) -> str:
     return f"{module.replace('numpy', 'np')}.{function.__name__}".lstrip(".")
 
 
-def _advice(options: Settings) -> str:
+def _advice(called: Function, options: Settings) -> str:
+    if called == np.add.at:
+        return "It can add into a floating-point Tensor only. Start from mg.Tensor(np.zeros(shape))."
     if "out" in options:
         return "An ndarray cannot hold a graph: write `a = a + t`, not `a += t`, or start from np.zeros_like(t)."
     if "dim" in options or "keepdim" in options:

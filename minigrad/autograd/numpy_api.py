@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from minigrad.arrays import Array, Function, Settings, Shape, read_only
+from minigrad.arrays import Array, Function, Settings, Shape, is_sparse, read_only
 from minigrad.autograd import diagnose, dispatch
 from minigrad.autograd.graph import Node
 from minigrad.autograd.mode import grad_on, recording_rules
-from minigrad.errors import ShapeError, UnsupportedError
+from minigrad.errors import GraphError, ShapeError, UnsupportedError
 from minigrad.ops import complex_parts, elementwise, index, linalg
 from minigrad.ops import shape as shape_ops
 from minigrad.ops.op import Op
@@ -91,7 +92,7 @@ class NumPyAPI(Operand):
     __floordiv__ = _operator(elementwise.floor_divide)
     __mod__ = _operator(elementwise.remainder)
     __pow__ = _operator(elementwise.power)
-    __matmul__ = _operator(linalg.matmul)
+    _times_dense = _operator(linalg.matmul)
     __radd__ = _reflected(elementwise.add)
     __rsub__ = _reflected(elementwise.subtract)
     __rmul__ = _reflected(elementwise.multiply)
@@ -204,6 +205,9 @@ class NumPyAPI(Operand):
     def __contains__(self, value: Any) -> bool:
         return bool((self == value).any())
 
+    def __matmul__(self, other: Any) -> Tensor:
+        return linalg.times_sparse(self, other) if is_sparse(other) else self._times_dense(other)
+
     # Implicit conversions: refused while recording, since they would drop the graph without a word.
 
     def _unrecorded(self, action: str) -> Array:
@@ -214,6 +218,8 @@ class NumPyAPI(Operand):
     if not TYPE_CHECKING:  # Seeing this, a type checker would take `array @ tensor` for an ndarray.
 
         def __array__(self, dtype=None, copy=None):
+            if self._is_recorded() and sys._getframe(1).f_globals.get("__name__", "").startswith("scipy.sparse"):
+                raise GraphError("SciPy would cut this Tensor off from its graph. For a @ t, write (t.T @ a.T).T.")
             array = read_only(np.asarray(self._unrecorded("Conversion to an ndarray")))
             return np.array(array, dtype, copy=copy)
 

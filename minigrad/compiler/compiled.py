@@ -89,7 +89,10 @@ def may_replay() -> bool:
 class Compiled(Generic[P, R]):
     """What `mg.compile` returns. Print it to read its latest program."""
 
-    def __init__(self, function: Callable[P, R], backend: str | None, kernels_at_once: bool = False) -> None:
+    def __init__(
+        self, function: Callable[P, R], backend: str | None, kernels_at_once: bool = False, is_asked_for: bool = True
+    ) -> None:
+        """Unless it `is_asked_for`, tracing has no effects at all, and whatever stops it raises CompileError."""
         if not callable(function):
             raise CompileError(f"compile takes a function, not {type(function).__name__}. Pass step, not step(x, y).")
         functools.update_wrapper(self, function, updated=())
@@ -98,7 +101,7 @@ class Compiled(Generic[P, R]):
         if backend == "llvm":
             _import_kernels()
         self._kernels_at_once = kernels_at_once or backend == "llvm"
-        self._cache = _Cache()
+        self._is_asked_for, self._cache = is_asked_for, _Cache()
 
     @property
     def traces(self) -> int:
@@ -109,6 +112,11 @@ class Compiled(Generic[P, R]):
     def eager_calls(self) -> int:
         """How many calls ran the function itself, as their values took a path that the program does not have."""
         return self._cache.eager_calls
+
+    @property
+    def latest_backend(self) -> str | None:
+        """How its latest program runs: "numpy" or "llvm". None if it has no program."""
+        return self._cache.replays[0].backend if self._cache.replays else None
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         cache, result = self._cache, MISS
@@ -163,7 +171,8 @@ class Compiled(Generic[P, R]):
         self._cache.retraces = 0 if isinstance(failure, CheckFailed) else self._cache.retraces + 1
         is_hopeless = self._cache.retraces > _RETRACES_IN_A_ROW
         if failure is not None:
-            if isinstance(failure, CompileError) or is_hopeless:
+            is_refused = isinstance(failure, CompileError) or not (self._is_asked_for or type(failure) is CheckFailed)
+            if is_refused or is_hopeless:
                 self._cache.retraces = 0
                 raise recording.refusal() from failure
             return self._eagerly(recording, args, kwargs)
@@ -189,7 +198,8 @@ class Compiled(Generic[P, R]):
         return result
 
     def _record(self, args: tuple[Any, ...], kwargs: dict[str, Any], runs_loops: bool = False) -> Recording:
-        return record(self.function, args, kwargs, runs_loops=runs_loops, takes_shortcuts=self._cache.takes_shortcuts)
+        choices = {"takes_shortcuts": self._cache.takes_shortcuts, "may_have_effects": self._is_asked_for}
+        return record(self.function, args, kwargs, runs_loops=runs_loops, **choices)
 
     def _without_shortcuts(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A check has failed that may only have guarded a shortcut. Values like these may well come again."""

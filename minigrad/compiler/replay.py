@@ -45,7 +45,7 @@ class Replay:
     def _build(self, kernels: bool) -> None:
         recording, names = self.recording, self.names
         body = self._kernel_body() if kernels else self._numpy_body()
-        self._report = body.report
+        self._report, self.backend = body.report, "llvm" if body.report else "numpy"
         shapes = [fits(v.name, v, names) for v in self.inputs.loads if v not in body.self_checked]
         instructions = list(recording.program.all_instructions())
         runs_users_code = any(each.runs_users_code for each in instructions)
@@ -120,10 +120,11 @@ class Replay:
         body += [f"{each.path} = {names.code(each.value)}" for each in recording.writes if type(each.value) is not str]
         body.append(f"return {names.code(recording.bare_result())}")
         loads = [f"{v.name} = {load.path}  # {_type_of(v)}" for v, load in self.inputs.loads.items()]
+        report = self._report or ["Every call runs in NumPy, as this program has no kernels."]
         steps = _step_listings(recording.program, names)
         arrays = [(name, value) for name, value in names.items() if type(value) is np.ndarray]
         constants = [f"# {name} is a constant, {_type_of(Variable(name, value))}" for name, value in arrays]
-        return "\n".join([*loads, *constants, "", *steps, *body, "", *(f"# {line}" for line in self._report)])
+        return "\n".join([*loads, *constants, "", *steps, *body, "", *(f"# {line}" for line in report)])
 
     def culprit(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         """What differs between this call and the traced one."""

@@ -109,7 +109,7 @@ class Body:
     borrowed: set[Variable]  # Those whose memory someone else may go on to write to.
     self_checked: frozenset[Variable] = frozenset()  # Inputs whose shapes `lines` checks.
     unshared: frozenset[Variable] = frozenset()  # Results that the caller can have as they are, with no copy.
-    report: tuple[str, ...] = ("Every call runs in NumPy, as this program has no kernels.",)
+    report: tuple[str, ...] = ()  # If it has kernels, what is in them and what is not.
 
 
 class NumPySource:
@@ -240,7 +240,12 @@ def _quicker(instruction: Instruction) -> Instruction:
 def _is_small_matrix(x: Any) -> bool:
     """For these, choosing a route at run time would take longer than the product that it comes to."""
     sizes = getattr(x, "shape", ())
-    return len(sizes) == 2 and 1 < min(sizes) <= max(sizes) <= 256 and x.dtype in FLOATS
+    return (
+        isinstance(x, Variable | np.ndarray)
+        and len(sizes) == 2
+        and 1 < min(sizes) <= max(sizes) <= 256
+        and x.dtype in FLOATS
+    )
 
 
 def _total(instruction: Instruction) -> Instruction:

@@ -21,7 +21,7 @@ from minigrad.arrays import FLOATS, Array, F, Function
 from minigrad.compiler.program import CheckFailed, Instruction, Program, Variable, check
 from minigrad.compiler.trace.tracer import Trace, Tracer, symbolic
 from minigrad.errors import ignoring_errors
-from minigrad.ops import assemble, grids, index, matrices
+from minigrad.ops import assemble, grids, index, linalg, matrices
 from minigrad.ops.operand import as_array
 from minigrad.ops.shape import along
 
@@ -224,6 +224,14 @@ _spells(np.cumprod)(functools.partial(_running, np.multiply))
 @_spells(grids.convolve.forward)
 def _convolve(long: Array, short: Array, *, mode: str) -> Array:
     return grids.convolved_by_shifts(long, short, mode) if len(short) <= 32 and len(long) <= _FEW else None
+
+
+@_spells(linalg.sparse_product.forward)
+def _sparse_product(x: Array, *, matrix: Any) -> Array:
+    if not 0 < matrix.nnz * x.size // x.shape[-1] <= 4 * _FEW or matrix.dtype.kind == "c":
+        return None
+    entries, shape = matrix.tocoo(), (*x.shape[:-1], matrix.shape[1])
+    return index.scatter_add(x[..., entries.row] * entries.data, indices=[(..., entries.col)], shape=shape)
 
 
 # Small matrices, by the textbook's algorithms with their loops written out. As in NumPy, the work is in float64.

@@ -1,9 +1,12 @@
 """Matrix products."""
 
+from typing import Any
+
 import numpy as np
 from numpy import ndarray
 
 from minigrad.arrays import Array
+from minigrad.errors import ShapeError
 from minigrad.ops.op import op
 from minigrad.ops.sums import total
 
@@ -76,3 +79,21 @@ linear.defvjp(
     lambda g, out, x, weight, bias: product(_transposed(as_rows(g)), as_rows(x)),
     lambda g, out, x, weight, bias: total(as_rows(g), 0),
 )
+
+
+@op(complex=True, saves=False)
+def sparse_product(x: Array, *, matrix: Any) -> Array:
+    """x @ matrix, for a constant sparse matrix of SciPy's."""
+    x = np.asarray(x)
+    return (matrix.T @ as_rows(x).T).T.reshape((*x.shape[:-1], matrix.shape[1]))
+
+
+sparse_product.defvjp(lambda g, out, x, *, matrix: sparse_product(g, matrix=matrix.T))
+
+
+def times_sparse(x: Array, matrix: Any) -> Array:
+    if matrix.ndim != 2 or x.shape[-1:] != matrix.shape[:1]:
+        raise ShapeError(
+            f"t @ a needs a matrix with a row for each column of t, but they are {x.shape} and {matrix.shape}."
+        )
+    return sparse_product(x, matrix=matrix.tocsr(copy=True))  # The caller may change theirs before the backward pass.

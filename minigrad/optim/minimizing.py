@@ -1,14 +1,22 @@
 """`minimize`: SciPy's optimizers, such as L-BFGS, on a model's parameters."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from minigrad.arrays import Array
 from minigrad.autograd import Tensor, grad
-from minigrad.errors import DTypeError, GraphError, NonFiniteError, SettingError, needs_extra
+from minigrad.errors import (
+    CompileError,
+    DTypeError,
+    GraphError,
+    NonFiniteError,
+    SettingError,
+    ignoring_errors,
+    needs_extra,
+)
 from minigrad.optim.optimizer import distinct_parameters
 from minigrad.state import uninterrupted
 
@@ -16,6 +24,8 @@ _NEED_NO_GRADIENT = ("nelder-mead", "powell", "cobyla", "cobyqa")
 _NEED_THE_HESSIAN = ("dogleg", "trust-exact")
 _USE_ITS_PRODUCTS = ("newton-cg", "trust-ncg", "trust-krylov", "trust-constr")
 _TWENTY_MORE_STEPS = {"method": "L-BFGS-B", "tol": 0, "options": {"maxiter": 20}}
+_CALLS_BEFORE_COMPILING = 25
+_FAR_TOO_HIGH = 1e6  # Times the first loss.
 _STAY_DEFINED = "Keep the parameters where it is defined, with bounds= or by a change of variables such as np.exp."
 
 
@@ -49,6 +59,28 @@ def minimize(closure: Callable[[], Tensor], params: Any, method: Any = "L-BFGS-B
     return result
 
 
+class _Shortcut:
+    """A function that is compiled once it has been wanted often enough. It gives None where eager code must serve."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function, self._calls = function, 0
+        self._compiled: Any = None
+
+    def __call__(self, *vectors: Array) -> Any:
+        self._calls += 1
+        with ignoring_errors(), np.errstate(all="ignore"):  # The eager way will raise any error that is real.
+            if self._calls == _CALLS_BEFORE_COMPILING:
+                from minigrad.compiler.compiled import Compiled
+
+                self._compiled = Compiled(self._function, None, is_asked_for=False)
+            if self._compiled is not None and self._compiled.traces <= 3:  # More means that something keeps changing.
+                try:
+                    return self._compiled(*vectors)
+                except CompileError:
+                    self._compiled = None
+        return None
+
+
 class _Problem:
     """The loss and its derivatives, as functions of one float64 vector."""
 
@@ -59,6 +91,11 @@ class _Problem:
         self.best, self.lowest = np.concatenate([each.numpy() for each in self.params], None, dtype=float), math.inf
         self.steps_back, self.undefined_at = False, np.full_like(self.best, np.nan)
         self.first: float | None = None  # The loss where the current search began.
+        self._quick_loss = _Shortcut(lambda vector: self._closure_at(vector).detach())
+        self._quick_both = _Shortcut(lambda vector: ((loss := self._closure_at(vector)).detach(), self._gradient(loss)))
+        self._quick_product = _Shortcut(
+            lambda vector, direction: next(self._products(self._closure_at(vector), [direction]))
+        )
 
     def solve(self, search: Callable[..., Any], objective: Callable[[Array], Any], options: dict[str, Any]) -> Any:
         """SciPy reports success once progress is slow, as it also is in a narrow valley. So check, and go on."""
@@ -89,14 +126,25 @@ class _Problem:
         for param in back_to_float32:
             param.astype_(np.float32)
 
-    def _loss_at(self, vector: Array, may_be_infinite: bool = False) -> Tensor:
+    def _closure_at(self, vector: Array) -> Tensor:
         self.move_to(vector)
         with np.errstate(all="ignore"):
-            loss = self.closure()
+            return self.closure()
+
+    def _is_ordinary(self, vector: Array, loss: Tensor) -> bool:
+        """Whether a loss from compiled code needs none of the care that `_loss_at` takes."""
+        if self.first is None or not abs(value := loss.item()) < _FAR_TOO_HIGH * (abs(self.first) + 1):
+            return False
+        if value < self.lowest:
+            self.best, self.lowest = vector.copy(), value
+        return True
+
+    def _loss_at(self, vector: Array, may_be_infinite: bool = False) -> Tensor:
+        loss = self._closure_at(vector)
         if not isinstance(loss, Tensor) or loss.size != 1:
             raise DTypeError(f"The closure must return the loss as a Tensor of one number, not {loss!r:.60}.")
         value = loss.item()
-        if self.steps_back and self.first is not None and not value < (high := 1e6 * (abs(self.first) + 1)):
+        if self.steps_back and self.first is not None and not value < (high := _FAR_TOO_HIGH * (abs(self.first) + 1)):
             # The step went much too far. Told of 1e300, SciPy would shrink it to nothing and call that converging.
             self.undefined_at = self.undefined_at if math.isfinite(value) else vector.copy()
             return high + 0 * self.params[0].sum()
@@ -121,9 +169,14 @@ class _Problem:
         return np.concatenate([np.zeros_like(p) if g is None else g for g, p in zip(parts, self.params)], None)
 
     def loss(self, vector: Array) -> float:
+        if (loss := self._quick_loss(vector)) is not None and self._is_ordinary(vector, loss):
+            return float(loss.item())
         return float(self._loss_at(vector, may_be_infinite=True).item())
 
     def loss_and_gradient(self, vector: Array) -> tuple[float, Array]:
+        both = self._quick_both(vector)
+        if both is not None and self._is_ordinary(vector, both[0]) and np.isfinite(slopes := both[1].numpy()).all():
+            return both[0].item(), slopes.astype(float)
         loss = self._loss_at(vector)
         if not loss.requires_grad:
             raise GraphError("The closure's loss has no graph. Compute it from the parameters, outside no_grad().")
@@ -135,13 +188,15 @@ class _Problem:
         return loss.item(), gradient
 
     def hessian_times(self, vector: Array, direction: Array) -> Array:
-        return self._products(vector, [direction])[0]
+        product = self._quick_product(vector, direction)
+        if product is None or not np.isfinite(product.numpy()).all():
+            product = next(self._products(self._loss_at(vector), [direction]))
+        return product.numpy().astype(float)
 
     def hessian(self, vector: Array) -> Array:
-        return np.array(self._products(vector, np.eye(len(vector))))
+        return np.array([row.numpy() for row in self._products(self._loss_at(vector), np.eye(len(vector)))], float)
 
-    def _products(self, vector: Array, directions: Iterable[Array]) -> list[Array]:
+    def _products(self, loss: Tensor, directions: Iterable[Array]) -> Iterator[Tensor]:
         """The Hessian times each direction. One recorded gradient serves them all."""
-        gradient = self._gradient(self._loss_at(vector), create_graph=True)
-        slopes = (gradient @ direction.astype(gradient.dtype) for direction in directions)
-        return [self._gradient(slope, retain_graph=True).numpy().astype(float) for slope in slopes]
+        gradient = self._gradient(loss, create_graph=True)
+        return (self._gradient(gradient @ each.astype(gradient.dtype), retain_graph=True) for each in directions)

@@ -56,7 +56,7 @@ def fit(
     record_path: keep the parameters after every epoch in `history.path`, or with "step" after every step.
     checkpoint: a file to save to along the way. If it exists already, `fit` refuses, unless `resume` is True.
     resume: your word that the checkpoint is from this same run. It goes on from there, or starts if there is no file.
-    compile: None compiles a long run made wholly of minigrad's own classes. True compiles your code too.
+    compile: None compiles a long run if it can. True compiles any run, or raises with the reason. False never does.
 
     If an error or Ctrl-C ends the run, the model is left as after the last whole epoch, and the exception's
     `history` attribute has the epochs so far.
@@ -123,7 +123,11 @@ def _train(run: Run, epochs: int, patience: int | None, callback: Any, display: 
             display.update(history)
             stopped = callback is not None and _asks_to_stop(callback, run)
             latest = latest if callback is None else (len(history), run.snapshot())
-            if callback is not None or run.scheduler is not None:
+            if (
+                callback is not None
+                or run.scheduler is not None
+                or (run.users_parts and (run.metrics or run.validation))
+            ):
                 run.note_any_change()
             finished = stopped or _is_over(history, epochs, patience)
             if file is not None:

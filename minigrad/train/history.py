@@ -16,6 +16,7 @@ class History:
     val_loss, metrics: measured after the epoch, in evaluation mode.
     path: with `record_path`, each parameter's values at the start and after every epoch, or every step.
     best_epoch: with `patience`, the epoch whose weights a finished run ends with, counted from 1.
+    backend: how the last epoch ran: "eager", "numpy" or "llvm". To learn why it was eager, pass `compile=True`.
     """
 
     loss: list[float] = field(default_factory=list)
@@ -24,6 +25,7 @@ class History:
     metrics: dict[str, list[float]] = field(default_factory=dict)
     path: dict[str, list[NDArray[Any]]] = field(default_factory=dict)
     best_epoch: int | None = None
+    backend: str = field(default="eager", compare=False)
 
     def __len__(self) -> int:
         return len(self.loss)

@@ -25,6 +25,7 @@ from minigrad.train.data import batches_per_stack, in_stacks, one_by_one
 from minigrad.train.history import History
 from minigrad.train.modes import in_mode
 from minigrad.train.step import Loss, Step, Weighed, combined, prediction_first, weighed
+from minigrad.transforms.reachable import reachable
 
 # A loss this many times the first one, or than 1 if that is larger, counts as diverged though still finite.
 _BLOW_UP = 1e8
@@ -56,7 +57,7 @@ class Run:
     def __post_init__(self) -> None:
         self.step = Step(self.model, self.loss, self.optimizer)
         self.metrics = {name: prediction_first(metric) for name, metric in self.metrics.items()}
-        self.modules = list(self.model.modules())
+        self.modules, self.users_parts = list(self.model.modules()), self.step.users_parts()
         self.piece = rows_per_piece(self.training[0])
         # Whether the model, and then the loss, has shown that it needs a graph even to be measured.
         self._graphs_needed = 0
@@ -91,7 +92,7 @@ class Run:
         if is_in_pieces:
             self.step.add_up_in_pieces(self.piece)
         self._epochs, self._must_compile = epochs, bool(compile)
-        self._may_compile = not is_in_pieces and self.step.can_compile(compile)
+        self._may_compile = not is_in_pieces and compile is not False
 
     def _choose_backend(self) -> None:
         """A changed setting needs a new program. To repay that, the settings must have lasted for a while."""
@@ -118,6 +119,9 @@ class Run:
         values = [
             value for each in owners for key, value in vars(each).items() if key not in Optimizer.state_attributes
         ]
+        if self.users_parts:  # Their code may read anything that it can reach, such as a global.
+            reached = reachable(self.users_parts)
+            values += [each.tobytes() if type(each) is np.ndarray and each.size < 1 << 16 else each for each in reached]
         return [*values, *(tensor.requires_grad for tensor in self.step.tensors)]
 
     def _stacks(self, data: Sequence[Array], size: int | None, shuffle: bool) -> Iterator[tuple[Array, ...]]:
@@ -145,6 +149,7 @@ class Run:
                 raise NonFiniteError("The weights became NaN or infinite.")
             if self.validation or self.metrics:
                 self.measure()
+        self.history.backend = self.step.backend
         self.history.lr.append(lr)
         self.history.loss.append(loss)
         if not self.records_steps:
@@ -248,7 +253,7 @@ class Run:
 
 
 def _is_same_setting(a: Any, b: Any) -> bool:
-    is_plain = all(type(leaf) in (int, float, str) for leaf in tree.leaves((a, b))) if a is not b else False
+    is_plain = all(type(leaf) in (int, float, str, bytes) for leaf in tree.leaves((a, b))) if a is not b else False
     return a is b or (is_plain and a == b)
 
 

@@ -118,9 +118,15 @@ class Step:
         self._must_compile = self._compiles_last_batch = False
         self._longest_stack, self._refusals = 1, 0
 
-    def can_compile(self, wanted: bool | None) -> bool:
-        parts = [*_parts(self.model), self.loss, self.optimizer, self.optimizer.update]
-        return bool(wanted or (wanted is None and all(map(is_ours, parts))))
+    @property
+    def backend(self) -> str:
+        """How it now takes most steps: "eager", "numpy" or "llvm"."""
+        found = [getattr(each, "latest_backend", None) for each in (self._many, self._one)]
+        return next(filter(None, found), "eager")
+
+    def users_parts(self) -> list[Any]:
+        parts = [*_parts(self.model), self.loss, self.optimizer.update]
+        return [part for part in parts if not is_ours(part)]
 
     def choose_backend(self, steps: int, epochs: int, size: int, longest_stack: int, must_compile: bool) -> None:
         """For this many steps with no change of settings. Only sizes decide, so a resumed run rounds alike."""
@@ -144,9 +150,10 @@ class Step:
             def many(count: Any, *stacks: Array) -> Any:
                 return scan_first(count, lambda _, batch: (None, eager(*map(plain, batch))), list(stacks))
 
-            self._one = eager if backend == "eager" else compiled.Compiled(eager, backend, kernels_at_once=True)
+            options = {"kernels_at_once": True, "is_asked_for": must_compile}
+            self._one = eager if backend == "eager" else compiled.Compiled(eager, backend, **options)
             if backend is None and longest_stack > 1:
-                self._many = compiled.Compiled(many, backend, kernels_at_once=True)
+                self._many = compiled.Compiled(many, backend, **options)
 
     def forget_programs(self) -> None:
         self._backend, self._one, self._many, self._refusals = "eager", self.eager, None, 0

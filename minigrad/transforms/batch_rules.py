@@ -12,7 +12,19 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from minigrad import tree
 from minigrad.arrays import Array, F, Function, Shape
-from minigrad.ops import assemble, elementwise, facade, grids, guard, index, linalg, matrices, queries, shape, windows
+from minigrad.ops import (
+    assemble,
+    elementwise,
+    facade,
+    grids,
+    guard,
+    index,
+    linalg,
+    matrices,
+    queries,
+    shape,
+    windows,
+)
 from minigrad.ops.registry import NUMPY_FUNCTIONS
 from minigrad.ops.sums import total
 from minigrad.transforms.batched import Batched, Levels, aligned, filled, levels_of, sizes
@@ -113,6 +125,11 @@ def on_matrices(function: Function, *args: Any, **options: Any) -> Any:
     if min(map(_ndim, stacks)) < 2:
         raise ValueError
     return _elementwise(function, *args, **options)
+
+
+@rule(linalg.sparse_product.forward)
+def _times_sparse(function: Function, x: Batched, **options: Any) -> Any:
+    return Batched(guard.call(function, [x.values], options), x.levels)
 
 
 @rule(np.searchsorted)

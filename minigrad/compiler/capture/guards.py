@@ -9,6 +9,7 @@ from __future__ import annotations
 import builtins
 import functools
 import inspect
+import math
 import types
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Sequence
@@ -17,6 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minigrad.arrays import is_sparse
 from minigrad.compiler.capture import allowed, hooks
 from minigrad.compiler.capture.allowed import impure, is_pure, refusal
 from minigrad.compiler.capture.bytecode import references
@@ -140,6 +142,8 @@ class Captured:
         elif kind in (tuple, frozenset):
             for position, item in enumerate(value):
                 self.visit(item, f"{path}[{position}]")
+        elif is_sparse(value):
+            self._sparse(value, path)
         elif kind is types.SimpleNamespace:
             self._container(vars(value), path, dotted=True)
         elif kind is types.FunctionType:
@@ -162,8 +166,23 @@ class Captured:
         else:
             raise refusal(path, f"is a {kind.__name__}, whose changes cannot be seen", "Pass its data as an argument")
 
-    def _array(self, array: Any, path: str) -> None:
-        if array.nbytes > MAX_ARRAY_BYTES:
+    def _sparse(self, matrix: Any, path: str) -> None:
+        """Comparing its entries costs less than a product with it, so it may have any size."""
+        if matrix.format in ("lil", "dok"):
+            raise refusal(path, f"is in {matrix.format} format, which is slow to check", "Convert it with .tocsr()")
+        for key in vars(matrix).keys() & {"data", "indices", "indptr", "coords", "offsets"}:
+            held = vars(matrix)[key]
+            self.require(
+                f"{self.names.name(matrix)}.{key} is {self.names.name(held)}",
+                path,
+                functools.partial(setattr, matrix, key, held),
+            )
+            for array in held if type(held) is tuple else [held]:
+                self._array(array, path, most_bytes=math.inf)
+        self.require(f"{self.names.name(matrix)}.shape == {matrix.shape}", path)
+
+    def _array(self, array: Any, path: str, most_bytes: float = MAX_ARRAY_BYTES) -> None:
+        if array.nbytes > most_bytes:
             raise refusal(path, "is too large to compare on each call", "Pass it as an argument, or make it a Tensor")
         name, content, dtype = map(self.names.name, (array, before := array.tobytes("A"), array.dtype))
         # Where the array is in one piece, `startswith` compares its memory as it is, with no copy.

@@ -254,7 +254,9 @@ class Lowering:
             self._map(None, total, out=out)
 
     def _product(self, out: Variable, a: Any, b: Any) -> None:
-        _needs(out.dtype in FLOATS and all(getattr(x, "dtype", None) == out.dtype for x in (a, b)))
+        _needs(
+            out.dtype in FLOATS and all(isinstance(x, Variable | np.ndarray) and x.dtype == out.dtype for x in (a, b))
+        )
         rows, inner, columns = a.shape[-2] if a.ndim > 1 else 1, a.shape[-1], b.shape[-1] if b.ndim > 1 else 1
         if inner == 1 and min(a.ndim, b.ndim) > 1:  # An outer product is elementwise, and so can be fused.
             self._map(np.multiply, a, b, out=out)

@@ -25,13 +25,12 @@ from minigrad.compiler.trace.inputs import Inputs, Write
 from minigrad.compiler.trace.tracer import LIBRARY_FOLDERS, RecordingGenerator, Trace, Tracer, innermost, symbolic
 from minigrad.errors import CompileError, raise_if_interruption
 from minigrad.ops import plain, registry
-from minigrad.ops.guard import Guarded
+from minigrad.ops.guard import Guarded, is_ours
 from minigrad.ops.op import Op
 from minigrad.ops.operand import Operand
 from minigrad.ops.stand_in import tracing, uses_stand_ins
-from minigrad.optim import Optimizer
 from minigrad.randomness import drawing_from
-from minigrad.state import Snapshot, postponed, uninterrupted, with_parts
+from minigrad.state import Snapshot, Stateful, postponed, uninterrupted, with_parts
 from minigrad.transforms.batched import Batched
 
 
@@ -87,6 +86,7 @@ class _Choices:
 
     runs_loops: bool = False
     takes_shortcuts: bool = True
+    may_have_effects: bool = True  # Whether tracing may really call an op that prints, say, or draws.
     unrolls_training: bool = False
     watches_objects: bool = False  # It is slow, and needed only if an op runs as one call.
     lists_are_data: bool = True
@@ -182,7 +182,7 @@ class _Session:
         if failure is not None and self.trace.has_guesses:
             return replace(choices, runs_loops=True)
         suspects = self._failed[:1] or (self._entered if self.changed or isinstance(failure, CompileError) else [])
-        if suspects and len(choices.untraceable) < _MOST_UNTRACEABLE:
+        if suspects and choices.may_have_effects and len(choices.untraceable) < _MOST_UNTRACEABLE:
             return replace(choices, untraceable=(*choices.untraceable, *suspects), watches_objects=True)
         has_lists = any(type(value) is list for _, value in tree.walk((self.args, self.kwargs), tree.branches))
         if has_lists and choices.lists_are_data and not (self.changed or isinstance(failure, CheckFailed)):
@@ -261,7 +261,10 @@ class _Session:
 
     def _guard_surroundings(self, function: Function) -> None:
         captured, names = self.inputs.captured, self.inputs.names
-        for kind in (Tensor, Leaf, Optimizer):
+        for kind in (
+            Tensor,
+            *(each for each in Stateful.__subclasses__() if is_ours(each) and each not in Tensor.__mro__),
+        ):
             hooks.intercept_state(kind)
         is_on = f"({names.name(grad_on.peek)}() is None or {names.name(grad_on)}.get())"
         captured.require(is_on if grad_on.get() else f"not {is_on}", "the gradient mode")
