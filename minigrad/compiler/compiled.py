@@ -146,6 +146,7 @@ class Compiled(Generic[P, R]):
         cache.replays = [replay, *[other for other in cache.replays if other is not replay]]
         if replay.calls_until_kernels:
             replay.count_call()
+        result = replay.run_carefully(args, kwargs) if result is EAGER else result
         if result is EAGER and replay.inputs.trace.has_shortcuts:
             return self._without_shortcuts(args, kwargs)
         if result is EAGER:
@@ -183,7 +184,8 @@ class Compiled(Generic[P, R]):
                 "scalar or a Tensor, pass changing data as an argument, and keep shapes the same."
             )
 
-        result = self._add(recording).run(args, kwargs)
+        result = (replay := self._add(recording)).run(args, kwargs)
+        result = replay.run_carefully(args, kwargs) if result is EAGER else result
         if result is EAGER and recording.inputs.trace.has_shortcuts:
             return self._without_shortcuts(args, kwargs)
         if result is EAGER and recording.inputs.trace.has_guesses:  # A shape may have depended on a guess.

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from minigrad import tree
-from minigrad.arrays import Array
+from minigrad.arrays import Array, Function
 from minigrad.autograd.leaves import Leaf
 from minigrad.autograd.tensor import Tensor, wrap
 from minigrad.autograd.views import Detached
@@ -35,6 +35,7 @@ class Replay:
             for load in loads:
                 condition = f"{load.expression}.strides == {load.strides}"
                 self.conditions.append((condition, f"the memory order of {load.path}"))
+        self._careful_run: Function | None = None
         self._build(kernels)
 
     def count_call(self) -> None:
@@ -42,15 +43,26 @@ class Replay:
         if not self.calls_until_kernels:
             self._build(kernels=True)
 
+    def run_carefully(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """For a call whose check has failed. A kernel gives up on a nearly singular matrix, which LAPACK may take."""
+        if self.backend == "numpy" or not self._has_small_matrices:
+            return EAGER
+        self._careful_run = self._careful_run or self._function(self._kernel_body(spells_matrices=False))
+        return self._careful_run(args, kwargs)
+
     def _build(self, kernels: bool) -> None:
-        recording, names = self.recording, self.names
-        body = self._kernel_body() if kernels else self._numpy_body()
+        body = self._kernel_body(spells_matrices=True) if kernels else self._numpy_body()
         self._report, self.backend = body.report, "llvm" if body.report else "numpy"
+        self.run = self._function(body)
+
+    def _function(self, body: Body) -> Function:
+        recording, names = self.recording, self.names
         shapes = [fits(v.name, v, names) for v in self.inputs.loads if v not in body.self_checked]
         instructions = list(recording.program.all_instructions())
         runs_users_code = any(each.runs_users_code for each in instructions)
         draws = runs_users_code or any(each.function is draw for each in instructions)
         unchanged = " and ".join(condition for condition, _ in self.conditions)
+        undo = names.name(self.inputs.captured.undo_guarded_changes, "undo")  # The op will run again.
         lines = [
             "try:",
             f"    if not ({unchanged}): return MISS",
@@ -63,19 +75,22 @@ class Replay:
             *[f"    if not ({unchanged}): raise CheckFailed"] * runs_users_code,  # An op may have changed something.
             "except (CheckFailed, Exception) as error:",
             *["    generator().bit_generator.state = stream"] * draws,
+            *[f"    {undo}({{**globals(), 'args': args, 'kwargs': kwargs}})"] * runs_users_code,
             "    return raise_if_interruption(error) or EAGER",
             *self._ending(body),
         ]
         scope = {**names, "MISS": MISS, "EAGER": EAGER}  # Python looks globals up quickly only in a plain dict.
         exec("\n    ".join(["def run(args, kwargs):", *lines]), scope)
-        self.run = scope.pop("run")
+        return scope.pop("run")  # type: ignore[no-any-return]
 
-    def _kernel_body(self) -> Body:
+    def _kernel_body(self, spells_matrices: bool) -> Body:
         from minigrad.compiler.native.schedule import kernel_body
-        from minigrad.compiler.spellings import respelt
+        from minigrad.compiler.spellings import ON_MATRICES, respelt, spelling_of
 
+        program = self.recording.program
+        self._has_small_matrices = any(spelling_of(each.function) in ON_MATRICES for each in program.all_instructions())
         try:
-            return kernel_body(respelt(self.recording.program), self.names)
+            return kernel_body(respelt(program, () if spells_matrices else ON_MATRICES), self.names)
         except Exception as error:
             raise_if_interruption(error)
             if self._needs_kernels:

@@ -9,7 +9,7 @@ import functools
 import itertools
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -26,9 +26,9 @@ from minigrad.ops.operand import as_array
 from minigrad.ops.shape import along
 
 _SPELLINGS: dict[Function | str, Function] = {}
+ON_MATRICES: set[Function] = set()
 _LARGEST_MATRIX = 8
 _FEW = 4096  # Past about this many operations, a spelling that does extra work loses to one call of NumPy.
-_EPSILON = float(np.finfo(float).eps)
 _sum: Function = np.add.reduce
 _max: Function = np.maximum.reduce
 _min: Function = np.minimum.reduce
@@ -38,11 +38,11 @@ def _spells(*functions: Function | str) -> Callable[[F], F]:
     return lambda spelling: _SPELLINGS.update(dict.fromkeys(functions, spelling)) or spelling
 
 
-def respelt(program: Program) -> Program:
-    return replace(program, instructions=list(_respelt(program.instructions)))
+def respelt(program: Program, unwanted: Collection[Function]) -> Program:
+    return replace(program, instructions=list(_respelt(program.instructions, unwanted)))
 
 
-def _respelt(instructions: list[Instruction]) -> Iterator[Instruction]:
+def _respelt(instructions: list[Instruction], unwanted: Collection[Function]) -> Iterator[Instruction]:
     trace, tuples = Trace(prefix="s"), dict[Variable, Any]()
     trace.has_guesses = True  # Its tracers hold zeros, so its checks must wait for the real values.
     for each in instructions:
@@ -51,9 +51,10 @@ def _respelt(instructions: list[Instruction]) -> Iterator[Instruction]:
         elif not tuples.keys().isdisjoint(each.variables):  # It checks that the tuple has all its parts.
             tuples[each.out] = None
         elif each.step and all(v.dtype.kind != "c" for v in [*each.variables, *each.step.results]):
-            yield replace(each, args=(respelt(each.step), *each.args[1:]))
+            yield replace(each, args=(respelt(each.step, unwanted), *each.args[1:]))
         else:
-            start, result = len(trace.instructions), _spelt(each, trace)
+            start, spelling = len(trace.instructions), spelling_of(each.function)
+            result = _spelt(each, spelling, trace) if spelling and spelling not in unwanted else None
             yield from (replace(part, origin=each.origin) for part in trace.instructions[start:])
             if type(result) is tuple:
                 tuples[each.out] = result
@@ -65,18 +66,16 @@ def _copy(value: Any, out: Variable) -> Instruction:
     return Instruction(np.asarray, (symbolic(value),), {}, out)
 
 
-def _spelt(instruction: Instruction, trace: Trace) -> Any:
+def _spelt(instruction: Instruction, spelling: Function, trace: Trace) -> Any:
     def stand_in(value: Any) -> Any:
         if type(value) is not Variable:
             return value
         return Tracer(trace, value, value.kind(0) if value.weak else value.laid_out(np.zeros(value.size, value.dtype)))
 
-    function = instruction.function
-    spelling = _SPELLINGS.get(function) or _SPELLINGS.get(_name_if_it_needs_scipy(function))
     # A whole number that changes from call to call may be an axis or a count, and so decide a shape.
     has_number = any(v.dtype.kind in "iu" and not v.shape for v in instruction.variables)
     are_real = all(v.size and v.dtype.kind in "biuf" and (v.is_array or v.weak) for v in instruction.variables)
-    if spelling and are_real and (not has_number or function in (np.roll, np.clip, np.searchsorted)):
+    if are_real and (not has_number or instruction.function in (np.roll, np.clip, np.searchsorted)):
         args, options = tree.mapped(stand_in, (instruction.args, instruction.options))
         try:
             with ignoring_errors(), np.errstate(all="ignore"):  # It may not take every keyword that NumPy does.
@@ -86,11 +85,11 @@ def _spelt(instruction: Instruction, trace: Trace) -> Any:
     return None
 
 
-def _name_if_it_needs_scipy(function: Function) -> str:
-    """Their spellings go by name, so that SciPy is not imported just for this."""
+def spelling_of(function: Function) -> Function | None:
+    """A function that needs SciPy goes by its name, so that SciPy is not imported just for this."""
     name, homes = getattr(function, "__name__", ""), map(sys.modules.get, ("scipy.special", "minigrad.scipy.linalg"))
     found = [getattr(home, name, None) for home in homes]
-    return name if any(getattr(each, "forward", each) is function for each in found) else ""
+    return _SPELLINGS.get(name if any(getattr(each, "forward", each) is function for each in found) else function)
 
 
 # Calls that only move elements.
@@ -145,6 +144,7 @@ _spells(np.all)(lambda x, axis=None, keepdims=False: _count(x == 0, axis, keepdi
 
 @_spells(np.clip)
 def _clip(x: Array, low: Array, high: Array) -> Array:
+    x = as_array(x).astype(np.result_type(*[each for each in (x, low, high) if each is not None]))
     x = x if low is None else np.maximum(x, low)
     return x if high is None else np.minimum(x, high)
 
@@ -179,7 +179,7 @@ def _searchsorted(a: Array, v: Array, side: str = "left") -> Array:
     a = as_array(a)
     if a.size * np.size(v) > _FEW // 2:
         return None
-    check(a.size < 2 or (a[:-1] <= a[1:]))
+    check(a[:-1] <= a[1:] if a.size > 1 else a == a)
     v = np.expand_dims(v, -1)
     return _count(((a < v) if side == "left" else (a <= v)) | (v != v), -1)
 
@@ -243,7 +243,7 @@ def _on_small_matrices(function: Function | str) -> Callable[[Function], Functio
             is_small = arrays[0].shape[-1] <= _LARGEST_MATRIX and all(each.ndim > 1 for each in arrays)
             return spelling(*[each.astype(float) for each in arrays], **options) if is_small else None
 
-        _spells(function)(in_float64)
+        ON_MATRICES.add(_spells(function)(in_float64))
         return spelling
 
     return declare
@@ -270,9 +270,8 @@ def _diagonal(triangle: list[Array]) -> Array:
 
 
 def _check_not_singular(a: Array, pivots: Array) -> None:
-    """A pivot that is lost in rounding may be exactly 0 for NumPy. So the call then runs eagerly, and NumPy decides."""
-    rounding = _max(abs(a), -2) * (4 * a.shape[-1] * _EPSILON)
-    check(~(abs(pivots) <= np.where(rounding < np.inf, rounding, 0)))
+    """A pivot that is lost in rounding may be exactly 0 for NumPy. So the call is made again, and NumPy decides."""
+    check(abs(pivots) > _max(abs(a), -2) * 1e-10)
 
 
 def _beside(a: Array, b: Array) -> Array:
@@ -321,8 +320,8 @@ def _slogdet(a: Array, may_be_singular: bool = False) -> tuple[Array, Array]:
 
 
 @_on_small_matrices(np.linalg.det)
-def _det(a: Array) -> Array:
-    sign, logarithm = _slogdet(a, may_be_singular=True)  # A plain product could overflow on its way.
+def _det(a: Array, may_be_singular: bool = False) -> Array:
+    sign, logarithm = _slogdet(a, may_be_singular)  # A plain product could overflow on its way.
     return sign * np.exp(logarithm)
 
 
@@ -330,16 +329,17 @@ def _det(a: Array) -> Array:
 def _cofactors(a: Array) -> Array:
     if (size := a.shape[-1]) == 1:
         return np.ones(a.shape)
+    check(np.isfinite(a))
     others = np.array(list(itertools.combinations(range(size), size - 1))[::-1])
     minors = a[..., others[:, None, :, None], others[None, :, None, :]]
-    return _det(minors) * (-1.0) ** np.add.outer(range(size), range(size))
+    return _det(minors, may_be_singular=True) * (-1.0) ** np.add.outer(range(size), range(size))
 
 
 @_on_small_matrices(np.linalg.cholesky)
 def _cholesky(a: Array) -> Array:
     columns, rest, size = [], a, a.shape[-1]
     for done in range(size):
-        check(rest[..., 0, 0] > a[..., done, done] * (4 * size * _EPSILON))
+        check(rest[..., 0, 0] > a[..., done, done] * 1e-7)  # One small pivot magnifies the rounding in the next.
         columns.append(column := rest[..., 0] / np.sqrt(rest[..., :1, 0]))
         if done < size - 1:
             rest = rest[..., 1:, 1:] - column[..., 1:, None] * column[..., None, 1:]

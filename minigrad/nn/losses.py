@@ -44,6 +44,8 @@ def _weighted(losses: Tensor, weight: Any, reduction: str) -> Tensor:
 def mse_loss(prediction: Any, target: Any, *, reduction: str = "mean", weight: Any = None) -> Tensor:
     """(prediction - target)². The mean is over every element, and has no factor of ½."""
     prediction, target = _paired(prediction, target)
+    if reduction == "mean" and weight is None:
+        return noted(ops.mean_squared_error(prediction, target), plain(target).size)
     return _weighted(ops.square(prediction - target), weight, reduction)
 
 
@@ -192,8 +194,14 @@ def cross_entropy(
     axis = _class_axis(logits)
     mistakes.check_input_of("CrossEntropyLoss", logits, axis)
     smoothing = label_smoothing and settings.number("label_smoothing", label_smoothing, 0, 1)
+    has_labels = target.shape != logits.shape or logits.shape[axis] == 1
+    if has_labels and weight is None and reduction == "mean" and not smoothing:  # The usual call is one node.
+        chosen, used = _one_hot(plain(target), logits.shape, axis, ignore_index)
+        count = ops.cast(used, logits.dtype)
+        shares, log_p = chosen * (1 / divisor(count)), ops.log_softmax(plain(logits), axis=axis)
+        return noted(ops.cross_entropy(logits, shares, log_p, axis=axis), count)
     log_p = log_softmax(logits, axis)
-    if target.shape != logits.shape or logits.shape[axis] == 1:
+    if has_labels:
         return _label_loss(log_p, target, weight, ignore_index, reduction, smoothing)
 
     target = as_tensor(target, logits.dtype)

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from minigrad import mistakes, settings
+from minigrad import mistakes, ops, settings
 from minigrad.arrays import Shape
 from minigrad.autograd import Tensor, as_tensor
 from minigrad.errors import SettingError, ShapeError
@@ -26,12 +26,9 @@ def gru_step(from_input: Tensor, from_state: Tensor, h: Tensor) -> Tensor:
     return candidate + update * (h - candidate)
 
 
-def lstm_step(scores: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
-    """The new (h, c), given the sum of the input and the old h after their linear layers."""
-    n, gates = c.shape[-1], sigmoid(scores)
-    write, forget, read = gates[..., :n], gates[..., n : 2 * n], gates[..., 3 * n :]
-    c = forget * c + write * tanh(scores[..., 2 * n : 3 * n])
-    return read * tanh(c), c
+def _with_bias(from_input: Tensor, bias: Tensor | None) -> Tensor:
+    """An LSTM's second bias does not depend on the state, so it can be added for all the steps at once."""
+    return from_input if bias is None else from_input + bias
 
 
 class _Recurrent(Module):
@@ -72,8 +69,8 @@ class _Cell(_Recurrent):
         super().__init__(input_size, hidden_size)
         self._add_weights("", input_size, hidden_size, bias, dtype)
 
-    def _prepared(self, x: Any, hx: Any, parts: int) -> tuple[Tensor, Tensor, State]:
-        """The input and h after their linear layers, and the state."""
+    def _prepared(self, x: Any, hx: Any, parts: int) -> tuple[Tensor, State]:
+        """The input after its linear layer, and the state."""
         x = as_tensor(x, self.weight_ih.dtype)
         if x.ndim not in (1, 2) or x.shape[-1] != self.input_size:
             raise ShapeError(
@@ -81,7 +78,7 @@ class _Cell(_Recurrent):
                 f"but got {x.shape}."
             )
         state = self._state(hx, [(*x.shape[:-1], self.hidden_size)] * parts, x)
-        return linear(x, self.weight_ih, self.bias_ih), linear(state[0], self.weight_hh, self.bias_hh), state
+        return linear(x, self.weight_ih, self.bias_ih), state
 
 
 class GRUCell(_Cell):
@@ -90,8 +87,8 @@ class GRUCell(_Cell):
     _gates = 3
 
     def forward(self, x: Any, hx: Any = None) -> Tensor:
-        from_input, from_state, (h,) = self._prepared(x, hx, parts=1)
-        return gru_step(from_input, from_state, h)
+        from_input, (h,) = self._prepared(x, hx, parts=1)
+        return gru_step(from_input, linear(h, self.weight_hh, self.bias_hh), h)
 
 
 class LSTMCell(_Cell):
@@ -100,8 +97,9 @@ class LSTMCell(_Cell):
     _gates = 4
 
     def forward(self, x: Any, hx: tuple[Any, Any] | None = None) -> tuple[Tensor, Tensor]:
-        from_input, from_state, (_, c) = self._prepared(x, hx, parts=2)
-        return lstm_step(from_input + from_state, c)
+        from_input, state = self._prepared(x, hx, parts=2)
+        new = ops.lstm_steps(_with_bias(from_input, self.bias_hh)[None], *state, self.weight_hh)
+        return new[0, 0].copy(), new[1, 0].copy()
 
 
 class _Layers(_Recurrent):
@@ -140,8 +138,19 @@ class _Layers(_Recurrent):
     def _suffixes(self, layer: int) -> list[str]:
         return [f"_l{layer}", f"_l{layer}_reverse"][: 1 + self.bidirectional]
 
-    def _step(self, from_input: Tensor, from_state: Tensor, state: State, suffix: str) -> State:
+    def _step(self, from_input: Tensor, from_state: Tensor, h: Tensor) -> Tensor:
         raise NotImplementedError
+
+    def _steps(self, from_inputs: Tensor, start: State, suffix: str) -> tuple[State, Any]:
+        """The last state, and h after each step."""
+        weight, bias = getattr(self, f"weight_hh{suffix}"), getattr(self, f"bias_hh{suffix}")
+
+        def step(h: Tensor, from_input: Tensor) -> tuple[Tensor, Tensor]:
+            h = self._step(from_input, linear(h, weight, bias), h)
+            return h, h
+
+        end, outputs = scan(step, start[0], from_inputs)
+        return (end,), outputs
 
     def _run(self, x: Any, hx: Any, sizes: Sequence[int]) -> tuple[Tensor, State]:
         x = as_tensor(x, self.weight_ih_l0.dtype)
@@ -164,17 +173,11 @@ class _Layers(_Recurrent):
 
     def _pass(self, x: Tensor, start: State, suffix: str) -> tuple[State, Any]:
         """One layer in one direction."""
-        weight, bias = getattr(self, f"weight_hh{suffix}"), getattr(self, f"bias_hh{suffix}")
-
-        def step(state: State, from_input: Tensor) -> tuple[State, Tensor]:
-            state = self._step(from_input, linear(state[0], weight, bias), state, suffix)
-            return state, state[0]
-
         # The inputs do not depend on the state, so one large product serves all the steps.
         from_inputs = linear(x, getattr(self, f"weight_ih{suffix}"), getattr(self, f"bias_ih{suffix}"))
         if not suffix.endswith("reverse"):
-            return scan(step, start, from_inputs)
-        end, outputs = scan(step, start, from_inputs[::-1])
+            return self._steps(from_inputs, start, suffix)
+        end, outputs = self._steps(from_inputs[::-1], start, suffix)
         return end, outputs[::-1]
 
 
@@ -195,8 +198,8 @@ class RNN(_Layers):
         super().__init__(input_size, hidden_size, num_layers, *rest, **options)
         self.nonlinearity = settings.choice("nonlinearity", nonlinearity, ("tanh", "relu"))
 
-    def _step(self, from_input: Tensor, from_state: Tensor, state: State, suffix: str) -> State:
-        return ((tanh if self.nonlinearity == "tanh" else relu)(from_input + from_state),)
+    def _step(self, from_input: Tensor, from_state: Tensor, h: Tensor) -> Tensor:
+        return (tanh if self.nonlinearity == "tanh" else relu)(from_input + from_state)
 
     def forward(self, x: Any, hx: Any = None) -> tuple[Tensor, Tensor]:
         outputs, (h,) = self._run(x, hx, [self.hidden_size])
@@ -208,8 +211,8 @@ class GRU(_Layers):
 
     _gates = 3
 
-    def _step(self, from_input: Tensor, from_state: Tensor, state: State, suffix: str) -> State:
-        return (gru_step(from_input, from_state, state[0]),)
+    def _step(self, from_input: Tensor, from_state: Tensor, h: Tensor) -> Tensor:
+        return gru_step(from_input, from_state, h)
 
     def forward(self, x: Any, hx: Any = None) -> tuple[Tensor, Tensor]:
         outputs, (h,) = self._run(x, hx, [self.hidden_size])
@@ -227,9 +230,19 @@ class LSTM(_Layers):
             raise SettingError(f"proj_size must be less than hidden_size, {hidden_size}, but it is {proj_size}.")
         super().__init__(input_size, hidden_size, *rest, **options)
 
-    def _step(self, from_input: Tensor, from_state: Tensor, state: State, suffix: str) -> State:
-        h, c = lstm_step(from_input + from_state, state[1])
-        return linear(h, getattr(self, f"weight_hr{suffix}")) if self.proj_size else h, c
+    def _steps(self, from_inputs: Tensor, start: State, suffix: str) -> tuple[State, Any]:
+        weight, bias = getattr(self, f"weight_hh{suffix}"), getattr(self, f"bias_hh{suffix}")
+        from_inputs = _with_bias(from_inputs, bias)
+        if not self.proj_size and type(ops.plain(from_inputs)) is np.ndarray:  # Compiled, the op's loop would unroll.
+            states = ops.lstm_steps(from_inputs, *start, weight)
+            return (states[0, -1], states[1, -1]), states[0].copy()
+
+        def step(state: State, from_input: Tensor) -> tuple[State, Tensor]:
+            h, c = ops.lstm_steps(from_input[None], *state, weight)[:, 0]
+            h = linear(h, getattr(self, f"weight_hr{suffix}")) if self.proj_size else h
+            return (h, c), h
+
+        return scan(step, start, from_inputs)
 
     def forward(self, x: Any, hx: tuple[Any, Any] | None = None) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         outputs, (h, c) = self._run(x, hx, [self.proj_size or self.hidden_size, self.hidden_size])

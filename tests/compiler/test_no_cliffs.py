@@ -15,6 +15,7 @@ from numpy_cases import CASES
 import minigrad as mg
 from minigrad import tree
 from minigrad.compiler.compiled import has_kernels
+from minigrad.compiler.replay import Replay
 from minigrad.errors import NonFiniteError
 from minigrad.scipy import linalg
 
@@ -96,6 +97,7 @@ CALLS = {
     "argmax": lambda x: [np.argmax(x), np.argmax(x[1:], 0), np.argmin(x, 1), np.argmin(x, -1, keepdims=True)],
     "running": lambda x: [np.cumsum(x, 0), np.cumsum(x[::-1]), np.cumprod(x, 1)],
     "sort": lambda x: [np.sort(x, 0), np.sort(x, None), np.argsort(x, kind="stable"), np.argsort(x, 0, stable=True)],
+    "clip": lambda x: [np.clip(x.astype(np.float32), 1e-50, np.float64(2)), np.clip(x, None, x[::-1])],
     "expit": lambda x: [scipy.special.expit(x * 400)],
     "questions": lambda x: [np.any(x > 2, 0), np.all(x, 1), np.count_nonzero(x, axis=0, keepdims=True)],
     "searchsorted": lambda x: [np.searchsorted([-1.0, 2, 2, 3], x, side) for side in ("left", "right")],
@@ -138,9 +140,10 @@ def with_condition(rng, size, digits):
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, pytest.param(8, marks=pytest.mark.sweep)])
-def test_small_matrices_are_as_accurate_as_lapack(size):
+def test_small_matrices_are_as_accurate_as_lapack(size, monkeypatch):
+    monkeypatch.setattr(Replay, "run_carefully", lambda *args: pytest.fail("LAPACK did the work"))
     rng = np.random.default_rng(size)
-    matrices = [with_condition(rng, size, digits) for digits in (0, 4, 8, 12)]
+    matrices = [with_condition(rng, size, digits) for digits in (0, 3, 6, 9)]
     matrices += [np.eye(size)[::-1] + 1e-20, matrices[0] * np.logspace(-100, 100, size)]  # These two need pivots.
     a, b, eps = np.stack(matrices), rng.normal(size=(6, size, 2)), np.finfo(float).eps
     positive = a[:2] @ a[:2].mT
@@ -157,7 +160,7 @@ def test_small_matrices_are_as_accurate_as_lapack(size):
         assert (abs(matrix @ solved - wanted) <= 10 * size * eps * scale).all()
     assert_allclose(factor @ factor.mT, positive, 0, 10 * eps)
     assert_array_equal(sign, np.linalg.slogdet(a).sign)
-    allowed = 300 * eps * 10.0 ** np.array([0, 4, 8, 12, 0, 1])
+    allowed = 300 * eps * 10.0 ** np.array([0, 3, 6, 9, 0, 1])
     assert (abs(logarithm - np.linalg.slogdet(a).logabsdet) <= allowed).all()
     assert (abs(det / np.linalg.det(a) - 1) <= allowed).all()
 
@@ -185,7 +188,35 @@ def test_the_determinant_of_a_singular_matrix_and_its_gradient():
     (value, slope), compiled = in_a_loop(mg.value_and_grad(np.linalg.det), SINGULAR)
     assert value == 0 and compiled.eager_calls == 0
     assert_allclose(slope, [[4, 4, -4], [-2, -2, 2], [0, 0, 0]], atol=1e-14)
-    assert in_a_loop(np.linalg.slogdet, SINGULAR)[0] == (0, -np.inf)
+
+
+@pytest.mark.parametrize("function", [np.linalg.det, np.linalg.slogdet, np.linalg.inv, np.linalg.cholesky])
+def test_near_a_singular_matrix_numpy_decides(function):
+    def outcome(call, a):
+        try:
+            return call(a)
+        except np.linalg.LinAlgError:
+            return "raised"
+
+    compiled, rng = mg.compile(function, backend="llvm"), np.random.default_rng(0)
+    matrices = [b @ b.T for b in rng.integers(-9, 10, (150, 3, 2)).astype(float)]
+    for a in [np.eye(3), np.array([[np.nan, 1, 0], [1, 2, 0], [0, 0, 1]]), *matrices]:
+        before = compiled.eager_calls
+        np.testing.assert_equal(found := outcome(compiled, a), outcome(function, a))
+        assert compiled.eager_calls == before + isinstance(found, str)
+
+
+def test_an_op_may_keep_what_it_is_given_and_runs_once():
+    kept = []
+    keeping = mg.op(lambda x: kept.append(x) or x * 1 if x[0] > 5 else x * 1)
+    compiled = mg.compile(lambda x: mg.scan(lambda c, _: (keeping(c + 1), None), x, length=3)[0], backend="llvm")
+    for start in (0.0, 10.0):
+        compiled(np.array([start]))
+    logging = mg.op(lambda x: kept.append(x) or x * 1)
+    compiled = mg.compile(lambda x: logging(x + 1) * 2, backend="llvm")
+    for start in (20.0, 30.0, 40.0):
+        compiled(np.array([start]))
+    assert np.concatenate(kept).tolist() == [11, 12, 13, 21, 31, 41]
 
 
 def test_what_is_left_costs_only_its_own_call_and_is_named_with_its_line():

@@ -204,11 +204,11 @@ class OwnLayer(nn.Linear):
         (nn.Linear, {"epochs": 400}, ["numpy"]),
         (nn.Linear, {"epochs": 10**6, "callback": lambda history: len(history) == 400}, [QUICKEST]),
         (nn.Linear, {"epochs": 400, "compile": False}, []),
-        (OwnLayer, {"epochs": 400}, []),
+        (OwnLayer, {"epochs": 400}, ["numpy"]),
         (OwnLayer, {"epochs": 5, "compile": True}, ["numpy"]),
     ],
 )
-def test_only_long_runs_of_our_own_classes_compile_unasked(monkeypatch, kind, options, backends):
+def test_only_long_runs_compile_unasked(monkeypatch, kind, options, backends):
     steps, make = [], compiled.Compiled
     monkeypatch.setattr(compiled, "Compiled", lambda *args, **more: steps.append(make(*args, **more)) or steps[-1])
     found = fit(model=kind(3, 1, dtype=float), lr=0.001, **options)[1].loss

@@ -103,11 +103,14 @@ class Captured:
                     slots[key].__delete__(instance) if key in slots else attributes.pop(key)
                 else:
                     slots[key].__set__(instance, before[key]) if key in slots else attributes.update({key: before[key]})
+        return changed + self.undo_guarded_changes(scope)
+
+    def undo_guarded_changes(self, scope: dict[str, Any]) -> list[str]:
         broken = [guard for guard in self.guards.values() if guard.undo and not is_true(guard.condition, scope)]
         for guard in reversed(broken):
             if guard.undo:
                 guard.undo()
-        return changed + [guard.path for guard in broken]
+        return [guard.path for guard in broken]
 
     def is_new(self, thing: Any, aspect: Hashable = None) -> bool:
         count = len(self._visited)

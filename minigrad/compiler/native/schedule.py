@@ -7,9 +7,12 @@ import itertools
 import operator
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from minigrad import tree
 from minigrad.compiler.native import kernels, memory
 from minigrad.compiler.native.fusion import Group, fuse
 from minigrad.compiler.native.layout import Layout
@@ -17,7 +20,7 @@ from minigrad.compiler.native.lowering import Lowering
 from minigrad.compiler.native.memory import Banks, Memory
 from minigrad.compiler.native.tasks import InPython, Repeat
 from minigrad.compiler.program import Instruction, Program, Variable, check, draw, has_keys
-from minigrad.compiler.source import Body, Namespace, NumPySource, fits, freeing
+from minigrad.compiler.source import Body, Code, Namespace, NumPySource, fits, freeing
 
 
 def kernel_body(program: Program, names: Namespace) -> Body:
@@ -119,11 +122,18 @@ class _Writer:
     def _call(self, call: InPython) -> None:
         for operand in call.operands:
             self.expose(operand)
-        self.lines += self.source.statement(call.instruction)
+        instruction = call.instruction
+        if instruction.runs_users_code and not instruction.step:  # It may keep what it is given, as in a cache.
+            instruction = replace(instruction, args=tree.mapped(self._safe_to_keep, instruction.args))
+        self.lines += self.source.statement(instruction)
         if call.instruction.is_view:  # Of scratch memory, perhaps, which will be reused.
             self.lines.append(f"{call.out.name} = {self.names.function(copy.deepcopy)}({call.out.name})")
         self.in_python.add(call.out)
         self.named.add(call.out)
+
+    def _safe_to_keep(self, value: Any) -> Any:
+        is_scratch = type(value) is Variable and self.layout.home(self.layout.root(value)) in self.memory.offsets
+        return Code(f"{value.name}.copy('K')") if is_scratch and value.kind is np.ndarray else value
 
     def _define_callback(self, task: InPython) -> None:
         """The function that a loop calls on each turn. Only its result outlasts that turn."""
