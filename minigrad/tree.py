@@ -23,9 +23,14 @@ def branches(value: Any) -> Branches:
     return value.items() if isinstance(value, (dict, Mapping)) else None  # `dict` is the quicker test.
 
 
+def _items(container: Any) -> Iterable[Any]:
+    return container.values() if isinstance(container, dict) else container  # type: ignore[no-any-return]
+
+
 def rebuilt(container: Any, items: list[Any]) -> Any:
     """A container like this one, with other items."""
-    kind = type(container)
+    if (kind := type(container)) is tuple or kind is list:
+        return kind(items)
     if isinstance(container, dict):
         return kind(zip(container, items))
     return getattr(kind, "_make", kind)(items)
@@ -48,7 +53,7 @@ def mapped(function: Callable[[Any], Any], tree: Any, is_branch: Test = is_conta
     """The same tree, with `function` applied to each leaf. It is quicker than `fold`, as it builds no paths."""
     if not is_branch(tree):
         return function(tree)
-    return rebuilt(tree, [mapped(function, item, is_branch) for _, item in branches(tree) or ()])
+    return rebuilt(tree, [mapped(function, item, is_branch) for item in _items(tree)])
 
 
 def converted(function: Callable[[Any], Any], tree: Any, is_branch: Test = is_container) -> Any:
@@ -60,7 +65,7 @@ def leaves(tree: Any, kind: Any = object, is_branch: Test = is_container) -> lis
     """The leaves of one kind, in order."""
     if not is_branch(tree):
         return [tree] if isinstance(tree, kind) else []
-    return [leaf for _, item in branches(tree) or () for leaf in leaves(item, kind, is_branch)]
+    return [leaf for item in _items(tree) for leaf in leaves(item, kind, is_branch)]
 
 
 def refilled(tree: Any, items: Iterable[Any]) -> Any:
@@ -68,7 +73,7 @@ def refilled(tree: Any, items: Iterable[Any]) -> Any:
     remaining = iter(items)
     if not is_container(tree):
         return tree if tree is None else next(remaining)
-    return rebuilt(tree, [refilled(item, remaining) for _, item in branches(tree) or ()])
+    return rebuilt(tree, [refilled(item, remaining) for item in _items(tree)])
 
 
 def walk(

@@ -97,9 +97,8 @@ class LSTMCell(_Cell):
     _gates = 4
 
     def forward(self, x: Any, hx: tuple[Any, Any] | None = None) -> tuple[Tensor, Tensor]:
-        from_input, state = self._prepared(x, hx, parts=2)
-        new = ops.lstm_steps(_with_bias(from_input, self.bias_hh)[None], *state, self.weight_hh)
-        return new[0, 0].copy(), new[1, 0].copy()
+        from_input, (h, c) = self._prepared(x, hx, parts=2)
+        return ops.lstm_step(_with_bias(from_input, self.bias_hh), h, c, self.weight_hh)
 
 
 class _Layers(_Recurrent):
@@ -238,7 +237,7 @@ class LSTM(_Layers):
             return (states[0, -1], states[1, -1]), states[0].copy()
 
         def step(state: State, from_input: Tensor) -> tuple[State, Tensor]:
-            h, c = ops.lstm_steps(from_input[None], *state, weight)[:, 0]
+            h, c = ops.lstm_step(from_input, state[0], state[1], weight)
             h = linear(h, getattr(self, f"weight_hr{suffix}")) if self.proj_size else h
             return (h, c), h
 

@@ -191,21 +191,27 @@ def _lstm_gates(from_input: Array, h: Array, weight: Array) -> tuple[Array, ...]
     return gates[..., :n], gates[..., n : 2 * n], gates[..., 3 * n :], np.tanh(scores[..., 2 * n : 3 * n])
 
 
+def lstm_step(from_input: Array, h: Array, c: Array, weight: Array) -> tuple[Array, Array]:
+    """The new h and c, given the input after its linear layer and both biases."""
+    write, forget, read, candidate = _lstm_gates(from_input, h, weight)
+    c = forget * c + write * candidate
+    return read * np.tanh(c), c
+
+
 @op
 def lstm_steps(from_inputs: Array, h: Array, c: Array, weight: Array) -> Array:
     """h and c after each time step, as (2, time, ...). As one op, it makes an eager LSTM four times quicker."""
     hs, cs = [], []
     for from_input in from_inputs:
-        write, forget, read, candidate = _lstm_gates(from_input, h, weight)
-        cs.append(c := forget * c + write * candidate)
-        hs.append(h := read * np.tanh(c))
+        h, c = lstm_step(from_input, h, c, weight)
+        hs.append(h)
+        cs.append(c)
     return np.stack(hs + cs).reshape((2, len(hs), *c.shape))
 
 
 def _lstm_steps_rule(g: Array, out: Array, from_inputs: Array, h: Array, c: Array, weight: Array) -> tuple[Array, ...]:
     """Backpropagation through time. The slopes within each step are worked out for all the steps at once."""
-    steps = len(from_inputs)
-    old_h, old_c = (np.concatenate([x[None], out[i, :-1]]) if steps > 1 else x[None] for i, x in enumerate((h, c)))
+    old_h, old_c = np.concatenate([h[None], out[0, :-1]]), np.concatenate([c[None], out[1, :-1]])
     write, forget, read, candidate = _lstm_gates(from_inputs, old_h, weight)
     squashed = np.tanh(out[1])
     h_by_c = read * (1 - squashed * squashed)
@@ -213,7 +219,7 @@ def _lstm_steps_rule(g: Array, out: Array, from_inputs: Array, h: Array, c: Arra
     slopes = np.concatenate([*by_scores, squashed * read * (1 - read)], -1)
 
     for_h, for_c, for_scores = 0, 0, []
-    for t in reversed(range(steps)):
+    for t in reversed(range(len(from_inputs))):
         for_h = g[0, t] + for_h
         for_c = g[1, t] + for_c + for_h * h_by_c[t]
         for_scores.append(np.concatenate([for_c, for_c, for_c, for_h], -1) * slopes[t])

@@ -14,8 +14,8 @@ from minigrad.errors import (
     GraphError,
     NonFiniteError,
     SettingError,
-    ignoring_errors,
     needs_extra,
+    raise_if_interruption,
 )
 from minigrad.optim.optimizer import distinct_parameters
 from minigrad.state import uninterrupted
@@ -50,7 +50,8 @@ def minimize(closure: Callable[[], Tensor], params: Any, method: Any = "L-BFGS-B
     try:
         for param in narrow:  # SciPy's tolerances and line searches need the digits of float64.
             param.astype_(np.float64)
-        result = problem.solve(scipy.optimize.minimize, objective, {"method": method} | derivatives | options)
+        with np.errstate(all="ignore"):  # A trial step may overflow.
+            result = problem.solve(scipy.optimize.minimize, objective, {"method": method} | derivatives | options)
     except BaseException:
         # The lowest loss may have been at a point that breaks the constraints.
         uninterrupted(lambda: problem.move_to(start if options.get("constraints") else problem.best, narrow))
@@ -68,16 +69,16 @@ class _Shortcut:
 
     def __call__(self, *vectors: Array) -> Any:
         self._calls += 1
-        with ignoring_errors(), np.errstate(all="ignore"):  # The eager way will raise any error that is real.
+        try:
             if self._calls == _CALLS_BEFORE_COMPILING:
                 from minigrad.compiler.compiled import Compiled
 
                 self._compiled = Compiled(self._function, None, is_asked_for=False)
             if self._compiled is not None and self._compiled.traces <= 3:  # More means that something keeps changing.
-                try:
-                    return self._compiled(*vectors)
-                except CompileError:
-                    self._compiled = None
+                return self._compiled(*vectors)
+        except Exception as error:  # Eager code will raise it again if it is real.
+            raise_if_interruption(error)
+            self._compiled = None if isinstance(error, CompileError) else self._compiled
         return None
 
 
@@ -128,8 +129,7 @@ class _Problem:
 
     def _closure_at(self, vector: Array) -> Tensor:
         self.move_to(vector)
-        with np.errstate(all="ignore"):
-            return self.closure()
+        return self.closure()
 
     def _is_ordinary(self, vector: Array, loss: Tensor) -> bool:
         """Whether a loss from compiled code needs none of the care that `_loss_at` takes."""

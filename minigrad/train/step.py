@@ -145,10 +145,11 @@ class Step:
         self._compiles_last_batch = epochs >= STEPS_FOR_REPLAY  # A short one needs a program of its own.
         if backend != self._backend:
             self.forget_programs()
-            self._backend, eager = backend, self.eager
+            self._backend, eager, optimizer, tensors = backend, self.eager, self.optimizer, self.tensors
 
             def many(count: Any, *stacks: Array) -> Any:
-                return scan_first(count, lambda _, batch: (None, eager(*map(plain, batch))), list(stacks))
+                written = [optimizer, *(each for each in tensors if each.requires_grad or isinstance(each, nn.Buffer))]
+                return scan_first(count, lambda _, batch: (None, eager(*map(plain, batch))), list(stacks), written)
 
             options = {"kernels_at_once": True, "is_asked_for": must_compile}
             self._one = eager if backend == "eager" else compiled.Compiled(eager, backend, **options)

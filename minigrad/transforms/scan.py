@@ -56,12 +56,15 @@ def _all_steps(loop: Function, carry: list[Any], xs: list[Tensor], length: int) 
     return carry, [np.stack(column, dtype=column[-1].dtype) for column in zip(*rows)]
 
 
-def scan_first(count: Any, step: Function, xs: list[Any]) -> Any:
-    """The ys of a scan over the first `count` rows. Compiled, one program serves every count, and adds spare rows."""
+def scan_first(count: Any, step: Function, xs: list[Any], written: list[Any]) -> Any:
+    """The ys of a scan over the first `count` rows. Compiled, one program serves every count, and adds spare rows.
+
+    written: the Tensors and optimizers that the step is likely to change. It only makes tracing quicker.
+    """
     if (compiler := tracing.get()) is None:
         return scan(step, None, [x[:count] for x in xs])[1]
     loop = _FlatStep(step, None, xs := list(map(as_data, xs)))
-    if (stacked := compiler.loop(loop, [], xs, count)) is None:
+    if (stacked := compiler.loop(loop, [], xs, count, written)) is None:
         raise CompileError("One step cannot stand for all of these.")
     return tree.refilled(loop.y, list(map(plain, stacked)))
 

@@ -28,7 +28,7 @@ from minigrad.ops.op import op
 from minigrad.ops.operand import Unsaved, plain
 from minigrad.ops.outputs import Outputs, output, parts_of
 from minigrad.ops.stand_in import every_value
-from minigrad.state import postponed
+from minigrad.state import Stateful, postponed
 from minigrad.transforms.batched import levels_of, moved, open_levels, spread, with_levels
 from minigrad.transforms.reachable import Seen, is_an_iterator, reachable
 
@@ -61,6 +61,18 @@ class LoopTracer:
         self.carry = [spread(leaf, levels=open_levels.get()) for leaf in carry]
         self.attributes: list[tuple[Any, str, Any]] = []  # Those that the step assigns to, with their values before it.
         self.groups: list[list[Slot]] = []  # The slots that it changes. Those in a group stay equal, as step counts do.
+
+    def expect_writes(self, owners: Sequence[Stateful]) -> None:
+        """If the step writes just these objects' arrays and counters, one trial is enough."""
+        groups = defaultdict(list)
+        for owner in owners:
+            for name in owner.state_attributes:
+                leaves = slots(owner, name, value := getattr(owner, name))
+                if leaves and all(type(x) is Tracer and x.variable.kind is not float for x in leaves.values()):
+                    self.attributes.append((owner, name, value))
+                    for slot, leaf in leaves.items():
+                        groups[_identity(leaf)].append(slot)
+        self.groups = list(groups.values())
 
     def traced(self) -> TracedStep | None:
         """None if one step cannot stand for all, as when it creates an optimizer's state or branches on its x."""

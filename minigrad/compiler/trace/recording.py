@@ -192,8 +192,11 @@ class _Session:
     def note_differentiated(self, numbers: list[float]) -> None:
         self.differentiated.update(map(id, numbers))
 
-    def loop(self, step: Any, carry: list[Tensor], xs: list[Tensor], length: Any) -> list[Tensor] | None:
+    def loop(
+        self, step: Any, carry: list[Tensor], xs: list[Tensor], length: Any, written: Sequence[Any] = ()
+    ) -> list[Tensor] | None:
         loop = loops.LoopTracer(self.inputs.overlay, step, carry, xs)
+        loop.expect_writes(written)
         body = loop.traced()
         return None if body is None or (loop.trains and self.choices.unrolls_training) else loop.results(body, length)
 
