@@ -24,7 +24,7 @@ def branches(value: Any) -> Branches:
 
 
 def _items(container: Any) -> Iterable[Any]:
-    return container.values() if isinstance(container, dict) else container  # type: ignore[no-any-return]
+    return container.values() if isinstance(container, dict) else container
 
 
 def rebuilt(container: Any, items: list[Any]) -> Any:
