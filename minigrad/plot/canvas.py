@@ -10,7 +10,6 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from minigrad.autograd import no_grad
-from minigrad.errors import DTypeError
 from minigrad.nn import Module
 from minigrad.state import Snapshot, with_parts
 from minigrad.train.modes import borrowed_in_mode, parts_of
@@ -68,13 +67,14 @@ def legend(ax: Axes) -> None:
     size = 0.87 * font_of(ax)
     spec: Any = ax.get_subplotspec()  # A colour bar has narrowed the axes, but only until the figure is laid out.
     share = (spec.get_position(ax.figure) if spec else ax.get_position()).width
-    room = share * ax.figure.bbox.width / ax.figure.dpi * 72 / size  # In letter heights.
+    room = 0.9 * share * ax.figure.bbox.width / ax.figure.dpi * 72 / size  # In letter heights.
     handles.sort(key=lambda handle: isinstance(handle, Line2D) and handle.get_color() == "k")  # Black marks go last.
     widths = [3 + 0.55 * len(str(handle.get_label())) for handle in handles]
-    fitting = [n for n in range(1, len(widths) + 1) if sum(map(max, np.array_split(widths, n))) <= room]
-    columns = min(fitting, key=lambda n: math.ceil(len(widths) / n), default=1)
-    place: dict[str, Any] = {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderaxespad": 0.2, "frameon": False}
-    spacing: dict[str, Any] = {"columnspacing": 1, "handlelength": 1.6, "handletextpad": 0.5}
+    spans = {n: sum(map(max, np.array_split(widths, n))) / room for n in range(1, len(widths) + 1)}
+    columns = min((n for n in spans if spans[n] <= 1), key=lambda n: math.ceil(len(widths) / n), default=1)
+    # Its width is a share of the axes'. If it could stick out, each layout would narrow the axes to make room for it.
+    place: dict[str, Any] = {"loc": "lower left", "bbox_to_anchor": (0, 1, min(spans[columns], 1), 0), "mode": "expand"}
+    spacing: dict[str, Any] = {"borderaxespad": 0.2, "frameon": False, "handlelength": 1.6, "handletextpad": 0.5}
     drawn = ax.legend(handles, ["?"] * len(handles), ncols=columns, fontsize=size, **place, **spacing)
     for text, handle in zip(drawn.get_texts(), handles):
         text.set(text=str(handle.get_label()), parse_math=False)
@@ -83,8 +83,6 @@ def legend(ax: Axes) -> None:
 @contextlib.contextmanager
 def evaluating(model: Module) -> Iterator[None]:
     """Use the model, and leave it as it was. A copy would not do, as a closure in it still leads to the original."""
-    if not isinstance(model, Module):
-        raise DTypeError("This plot needs an nn.Module. For the line φ₀ + φ₁x that is nn.Linear(1, 1).")
     with borrowed_in_mode(*parts_of(model), training=False), no_grad():
         before = Snapshot(with_parts([model]))
         try:

@@ -19,10 +19,11 @@ from minigrad.ops import plain
 from minigrad.ops.operand import Unsaved
 from minigrad.ops.outputs import Outputs
 from minigrad.plot import canvas
-from minigrad.plot.arranging import LINE, PADDING, Box, arrange
+from minigrad.plot.arranging import LANE, LINE, PADDING, Box, arrange
 
 MAX_BOXES = 40
 _FONT_SIZE = 14
+_SLIDE = (12, 6.75)  # In inches.
 _FILLS = {"leaf": "#fde8c8", "constant": "#eeeeee", "op": "#d9e8f7"}
 _TYPE: dict[str, dict[str, Any]] = {"title": {"weight": "bold"}, "value": {}, "gradient": {"color": "#9c3d00"}}
 
@@ -42,8 +43,8 @@ def graph(output: Tensor, names: Mapping[str, Tensor] | Module | None = None, *,
             f"This graph has {count} nodes, and more than {MAX_BOXES} cannot be read. Draw a part of it."
         )
     named = dict(names.named_parameters() if isinstance(names, Module) else names or {})
-    slide = (16, 9) if ax is None else tuple(ax.get_window_extent().size)
-    boxes, width, height = arrange(_boxes(nodes, named), slide)
+    inches = _SLIDE if ax is None else np.divide(ax.get_window_extent().size, ax.figure.dpi)
+    boxes, width, height = arrange(_boxes(nodes, named, plain(output)), tuple(72 * x / _FONT_SIZE for x in inches))
 
     ax = canvas.axes(ax, (width * _FONT_SIZE / 72 + 0.1, height * _FONT_SIZE / 72 + 0.1))
     ax.set(xlim=(0, width), ylim=(height, 0), aspect="equal")
@@ -52,8 +53,8 @@ def graph(output: Tensor, names: Mapping[str, Tensor] | Module | None = None, *,
     # One unit of the axes is one letter's height.
     font_size = ax.get_window_extent().width / ax.figure.dpi * 72 / width
     for box in boxes:
-        for source in box.inputs:
-            _draw_edge(ax, source, box, font_size)
+        for number in range(len(box.outputs)):
+            _draw_edge(ax, box, number, font_size)
         _draw_box(ax, box, font_size)
     return ax
 
@@ -68,10 +69,11 @@ def _draw_box(ax: Axes, box: Box, font_size: float) -> None:
         ax.text(left + PADDING, top + PADDING + (row + 0.5) * LINE, line, parse_math=False, **font)
 
 
-def _draw_edge(ax: Axes, source: Box, box: Box, font_size: float) -> None:
+def _draw_edge(ax: Axes, source: Box, number: int, font_size: float) -> None:
     """From side to side. Between two rows of the picture, it goes out beyond both and turns back."""
-    landing = box.y + (box.inputs.index(source) + 0.5 - len(box.inputs) / 2) * min(1.2, box.height / len(box.inputs))
-    start = source.x + source.direction * source.width / 2, source.y
+    (box, position), count = source.outputs[number], len(source.outputs)
+    landing = box.port(position, len(box.inputs))
+    start = source.x + source.direction * source.width / 2, source.port(number, count)
     end = box.x - box.direction * box.width / 2, landing
     leaving, arriving = source.x + source.direction * source.room / 2, box.x - box.direction * box.room / 2
     if source.direction == box.direction:
@@ -81,7 +83,7 @@ def _draw_edge(ax: Axes, source: Box, box: Box, font_size: float) -> None:
         path = Path(points, [Path.MOVETO, Path.LINETO, *[Path.CURVE4] * 3, Path.LINETO])
     else:
         side = source.direction
-        turn = side * (max(side * leaving, side * arriving) + source.lane)
+        turn = side * (max(side * leaving, side * arriving) + source.lane + LANE * (count - 1 - number))
         points = [start, (turn - side, start[1]), (turn, start[1]), (turn, start[1] + 1)]
         points += [(turn, landing - 1), (turn, landing), (turn - side, landing), end]
         path = Path(points, [Path.MOVETO, *[Path.LINETO, Path.CURVE3, Path.CURVE3] * 2, Path.LINETO])
@@ -90,7 +92,7 @@ def _draw_edge(ax: Axes, source: Box, box: Box, font_size: float) -> None:
     ax.add_patch(arrow)
 
 
-def _boxes(nodes: list[Node], named: Mapping[str, Tensor]) -> list[Box]:
+def _boxes(nodes: list[Node], named: Mapping[str, Tensor], result: Any) -> list[Box]:
     """Oldest first."""
     titles = {
         id(node_of(t) or plain(t)): " ".join(str(name).split())[:30]
@@ -108,7 +110,7 @@ def _boxes(nodes: list[Node], named: Mapping[str, Tensor]) -> list[Box]:
             elif parent is not None:
                 inputs.append(boxes[parent])
         title = ": ".join(filter(None, [name, node.op.name])) if node.parents else name or "leaf"
-        value = node.out if node.parents else values.get(node)
+        value = node.out if node.parents else values.get(node, result)
         boxes[node] = Box(_lines(title, value, node.grad, "= "), "op" if node.parents else "leaf", inputs)
     return list(boxes.values())
 

@@ -56,6 +56,7 @@ def loss_surface(
     parameters: two names, each with an index if it holds several numbers. A model with just two needs none.
     ranges: (low, high) for the first, drawn across, and for the second. For a line those are bias, then weight.
     history, path: the descent to draw, from `fit(..., record_path=True)` or as an array with a row for each step.
+        One that diverges leaves the frame.
     """
     if path is not None and (history is not None or (path := to_array(path, float, "path")).shape[1:] != (2,)):
         raise ShapeError("Give the descent either as a history, or as a path with two numbers in each row.")
@@ -78,7 +79,8 @@ def loss_surface(
     if has_descent:
         options = style if len(path) <= 60 else {"color": style["color"]}
         width = 2 if len(path) <= 200 else 1.3
-        ax.plot(*path.T, markersize=4, lw=width, label=label or "descent", gid="legend", **options)
+        depth = 2 if ax.viewLim.contains(*path[-1]) else 1.8  # A run that swings out of view must not hide the others.
+        ax.plot(*path.T, markersize=4, lw=width, zorder=depth, label=label or "descent", gid="legend", **options)
         first = "" if any(line.get_label() == "start" for line in ax.lines) else "legend"
         ax.plot(*path[0], "ko", fillstyle="none", markersize=11, label="start", gid=first)
     if path is not None:
@@ -138,7 +140,8 @@ def _draw_map(ax: Axes, height: Height, path: Array, ranges: Any, resolution: in
             "This run has another loss surface than the one on these axes: its data, its loss or its other parameters "
             "differ. Draw it on axes of its own, or pass its path= with the first model."
         )
-    points, ranges = np.concatenate([state.points, path[np.isfinite(path).all(1)]]), ranges or state.ranges
+    ranges = ranges or state.ranges
+    points = state.points if ranges else np.concatenate([state.points, _worth_seeing(path, height)])
     limits = np.array(ranges or [_around(column) for column in points.T], float)
     if not np.array_equal(limits, state.limits):
         across, up = (np.linspace(low, high, resolution) for low, high in limits)
@@ -156,6 +159,23 @@ def _draw_map(ax: Axes, height: Height, path: Array, ranges: Any, resolution: in
     state.points, state.ranges, state.limits = points, ranges, limits
     ax.set(xlim=limits[0], ylim=limits[1])
     vars(ax)["minigrad_map"] = state
+
+
+def _worth_seeing(path: Array, height: Height) -> Array:
+    """The points that the view must hold: all of a run, or if it diverges, its way down and the bowl that it left."""
+    path = path[np.isfinite(path).all(1)]
+    steps = abs(np.diff(path / 2, axis=0)).max(1)  # Halved, so that not even the largest floats overflow.
+    early = steps[: len(steps) // 2]
+    if not len(steps) or (len(early) and steps[-1] / 3 <= early.mean()):
+        return path
+    with np.errstate(all="ignore"):
+        start = height(*path[0].tolist())
+        descent = np.array(list(itertools.takewhile(lambda point: height(*point) <= start, path.tolist())))
+        if len(descent) in (0, len(path)):
+            return path
+        bottom = _lowest_near(descent[-1], height, np.array([_around(column) for column in path.T]), steps[[0, 0]])
+    reach = np.where(np.isclose(bottom, path[0]), 0, bottom - path[0])
+    return np.vstack([descent, path[0] + 2 * reach])  # As far beyond the bottom as the start is before it.
 
 
 def _around(values: Array) -> Range:

@@ -188,6 +188,7 @@ def classifier(weight, bias, *after):
         (classifier([[3, 0]], [-4.5]), [0, 0, 1, 1], {}),
         (classifier([[3, 0]], [-4.5], nn.Sigmoid()), [0, 0, 1, 1], {}),
         (classifier([[3, 0]], [-4.5], nn.Tanh()), [-1, -1, 1, 1], {}),
+        (lambda p: p @ [3, 0] - 4.5, [0, 0, 1, 1], {}),
         (classifier([[0.2, 0]], [0.2]), [0, 0, 1, 1], {"threshold": 0.5}),
         (classifier([[0, 0], [2, 0], [0, 0]], [3, 0, -9]), np.eye(3)[[0, 0, 1, 1]], {}),
     ],
@@ -218,8 +219,6 @@ def test_gradient_flow_shows_each_layers_root_mean_square(ax):
 
 def test_a_hand_written_descent_can_be_drawn():
     assert plot.loss_curve([3, 2, 1], ax=Figure().subplots()).lines[0].get_ydata().tolist() == [3, 2, 1]
-    with pytest.raises(TypeError, match=r"nn.Linear\(1, 1\)"):
-        plot.fitted_curve(np.sin, [0, 1], [0, 1])
 
 
 def test_a_decision_boundary_matches_columns_by_name():
@@ -232,3 +231,99 @@ def test_a_decision_boundary_matches_columns_by_name():
     ]
     assert [ax.get_xlabel() for ax in axes] == ["a", "a"]
     assert_equal(*[ax.collections[-1].get_offsets().data for ax in axes])
+
+
+def test_a_plain_function_is_drawn_from_arrays_shaped_like_x(ax):
+    def cubic(x):
+        assert type(x) is np.ndarray and x.ndim == 1
+        return x**3
+
+    x, y = plot.fitted_curve(cubic, X, Y, residuals=True, ax=ax).lines[0].get_data()
+    assert_equal(y, x**3)
+    with pytest.raises(ShapeError, match="a row for each"):
+        plot.fitted_curve(np.sum, X, Y)
+    with pytest.raises(TypeError, match="Module or a function"):
+        plot.fitted_curve(nn.Linear, X, Y)
+
+
+@pytest.mark.parametrize(
+    ("model", "y", "classes"),
+    [
+        (classifier([[3, 0]], [-4.5]), pd.Series(["$a", "$a", "_b", "_b"], dtype="category"), None),
+        (classifier([[-3, 0]], [4.5]), ["$a", "$a", "_b", "_b"], np.array(["_b", "$a"])),
+        (lambda p: 1 + (p[:, 0] > 1.5), [1, 1, 2, 2], ["$a", "_b"]),
+    ],
+)
+def test_classes_are_shown_by_name(ax, model, y, classes):
+    plot.decision_boundary(model, POINTS, y, classes=classes, resolution=9, ax=ax)
+    shown = {each.get_label(): each.get_offsets()[:, 0].tolist() for each in ax.collections if each.get_gid()}
+    assert shown == {"$a": [0, 0.4], "_b": [2.5, 4]}
+    regions = [each.get_paths()[0] for each in ax.collections if getattr(each, "filled", False)]
+    assert [region.contains_point((0.2, 0.5)) for region in regions] == [name == "$a" for name in shown]
+    assert [text.get_text() for text in ax.get_legend().texts[:2]] == list(shown)
+
+
+def test_names_that_do_not_match_the_classes_are_refused():
+    with pytest.raises(DataError, match="3 classes apart"):
+        plot.decision_boundary(nn.Linear(2, 3), POINTS, list("aabb"))
+    with pytest.raises(SettingError, match="'c'"):
+        plot.decision_boundary(nn.Linear(2, 2), POINTS, list("aabc"), classes=["a", "b"])
+
+
+def bowl(a, b):
+    return (a - 1) ** 2 + 4 * (b - 2) ** 2
+
+
+def descent(lr, steps, start=(-2, 3)):
+    with np.errstate(over="ignore"):
+        return (1, 2) + np.subtract(start, (1, 2)) * np.power([1 - 2 * lr, 1 - 8 * lr], np.arange(steps + 1)[:, None])
+
+
+@pytest.mark.parametrize(
+    "paths",
+    [[descent(0.26, 99)], [descent(1e3, 1)], [descent(5.0, 300)], [descent(0.3, 40), descent(0.1, 9)]],
+    ids=["slowly", "at once", "to infinity", "beside a good run"],
+)
+def test_a_diverging_run_leaves_the_frame_and_the_bowl_stays_in_view(ax, paths):
+    for path in paths:
+        plot.loss_surface(bowl, path=path, resolution=8, ax=ax)
+    assert ax.viewLim.contains(-2, 3) and ax.viewLim.size.max() < 12
+    assert_allclose(line(ax, "minimum").get_xydata(), [[1, 2]], atol=1e-3)
+    assert_equal(next(each for each in ax.lines if each.get_label() == "descent").get_xydata(), paths[0])
+
+
+def test_a_run_that_climbs_without_diverging_stays_in_view(ax):
+    path = [[1, 2], [9, 9], [-7, 5], [4, -6], [8, 8]]
+    plot.loss_surface(bowl, path=path, resolution=8, ax=ax)
+    assert all(ax.viewLim.contains(*point) for point in path)
+
+
+def test_a_long_legend_does_not_squeeze_the_picture():
+    ax = Figure(figsize=(4, 3), layout="constrained").subplots()
+    plot.loss_surface(bowl, path=descent(0.1, 3), label="W" * 30, resolution=4, ax=ax).figure.draw_without_rendering()
+    assert ax.get_position().width > 0.5
+
+
+@pytest.mark.parametrize("size", [(20, 4), (7, 7)], ids=["one row", "several"])
+def test_each_edge_of_a_recurrence_has_a_line_of_its_own(size):
+    w, b, h = (mg.Tensor(0.5, requires_grad=True) for _ in range(3))
+    for _ in range(3):
+        h = np.tanh(w * h + b)
+    ax = plot.graph(h * h, ax=Figure(figsize=size).subplots())
+    arrows = [patch for patch in ax.patches if isinstance(patch, FancyArrowPatch)]
+    corners = [arrow.get_path().vertices for arrow in arrows]
+    heads = [arrow for arrow in arrows if arrow.get_arrowstyle().arrow == "-|>"]
+    starts = np.array([each[0] for each in corners])
+    assert len(heads) == 3 * 5 + 2
+    assert min(np.linalg.norm(a - b) for a, b in itertools.combinations(starts, 2)) > 0.5
+
+
+@pytest.mark.parametrize(("length", "size", "rows"), [(0, (9, 5), 1), (3, (9, 5), 1), (2, (2, 5), 1), (9, (6, 4), 3)])
+def test_a_graph_wraps_only_to_fit_and_never_for_one_node(length, size, rows):
+    h = mg.Tensor(3.0, requires_grad=True)
+    for _ in range(length):
+        h = np.tanh(h)
+    ax = plot.graph(h, ax=Figure(figsize=size).subplots())
+    heights = [round(patch.get_y(), 3) for patch in ax.patches if isinstance(patch, FancyBboxPatch)]
+    assert len(set(heights)) == rows and min(map(heights.count, heights)) >= min(2, len(heights))
+    assert "= 3" in [text.get_text() for text in ax.texts]
