@@ -6,7 +6,8 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from minigrad.errors import DataError, DTypeError, ShapeError
+from minigrad import advice
+from minigrad.errors import DataError, DTypeError, GraphError, ShapeError
 
 # An ndarray, or anything that behaves as one under NumPy's dispatch, such as a Tensor.
 Array: TypeAlias = Any
@@ -110,7 +111,13 @@ def _from_nested(data: Any, name: str) -> Array:
         raise DataError(f"{name} has masked entries. Drop them, or fill them with .filled(value).")
     try:
         array = np.asarray(data) if isinstance(data, list | tuple) else np.array(np.asarray(data))
+    except GraphError as error:
+        if type(data) is tuple and hasattr(data[0], "requires_grad"):
+            error.args = (advice.TUPLE,)
+        raise
     except ValueError as error:
+        if type(data) is tuple and hasattr(data[0], "requires_grad"):
+            raise ShapeError(advice.TUPLE) from None
         raise ShapeError(f"{name} has rows of unequal length. Pad or cut them to one length.") from error
     if array.dtype.kind in "biufc":
         return array

@@ -1,17 +1,25 @@
-"""Classic mistakes in putting a network together. Each one trains with no error, but to the wrong end."""
+"""Classic mistakes in putting a network together. Each trains to the wrong end, or fails far from its cause."""
 
 import contextlib
+import dis
+import linecache
+import os
+import re
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
+from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np
 
+from minigrad.arrays import Array
 from minigrad.autograd import Tensor
 from minigrad.autograd.diagnose import in_fits_loss
 from minigrad.autograd.gradients import node_of
-from minigrad.errors import SettingError, ignoring_errors
+from minigrad.errors import CompileError, SettingError, ShapeError, ignoring_errors
 from minigrad.threads import ThreadVar
+from minigrad.transforms.reachable import reachable
 
 _LOGITS = "Drop the {}, so that the model gives logits, and apply it only when you need probabilities."
 _LOGARITHMS = "End the model with nn.LogSoftmax(), or end it with a Linear and use CrossEntropyLoss."
@@ -29,6 +37,10 @@ _MISMATCHES = {
     },
 }
 _ONLY_MOVE_VALUES = {"reshape", "ravel", "transpose", "getitem", "copy", "astype"}
+
+_LARGEST_EXAMPLE = 2**22  # In numbers.
+_FOLDERS = [re.escape(os.path.join(os.path.dirname(file), "")) for file in (os.__file__, __file__)]
+_LIBRARY_FILE = re.compile("|".join([*_FOLDERS, "(site|dist)-packages", "<frozen"]))
 
 # While `fit` or `predict` listens: each recurrent or attention layer that runs, with the length of its sequences.
 _sequences: ThreadVar[list[tuple[str, int]] | None] = ThreadVar(None)
@@ -100,3 +112,43 @@ def check_batch_axis(seen: list[tuple[str, int]], rows: int, run: Callable[[int]
                 "examples. For x of shape (examples, time, features), make the layer with batch_first=True. "
                 "For one long sequence, leave out batch_size."
             )
+
+
+def check_for_one_example(x: Array, run: Callable[[Array], object], error: Exception) -> None:
+    """A model has failed on x. If it can `run` on a batch of two such, x was one example."""
+    is_one_example = False
+    with ignoring_errors():
+        is_one_example = x.size <= _LARGEST_EXAMPLE and run(np.stack([x, x])) is not None
+    if is_one_example:
+        remedy = "Pass x[None], or for one row of a table, table.iloc[[i]]."
+        raise ShapeError(f"x of shape {x.shape} is one example, but predict takes a batch. {remedy}") from error
+
+
+def name_the_users_line(error: BaseException, function: object) -> None:
+    """Start a refusal to compile with the user's own function and line, however deep in a library it arose."""
+    if type(error) is not CompileError:
+        return
+    reason = re.sub(r"^Cannot compile (this function[:.]\s|.*, line \d+:\n.*\n)", "", str(error))
+    codes = [each.__code__ for each in reachable(function) if type(each) is FunctionType]
+    places = [(code, code.co_firstlineno) for code in codes[::-1]]  # The likeliest place goes last.
+    if changed := re.match(r"it changes .*?(\w+)(\[[^]]*\])*, and", reason):
+        for kind in ("LOAD", "STORE"):
+            places += [at for code in codes if code.co_name != "__init__" for at in _uses(code, [changed[1]], kind)]
+    for frame, line in traceback.walk_tb((error.__cause__ or error).__traceback__):
+        # The guards refuse some code just from reading it. Their variable `being_read` says how far they had got.
+        places += _uses(*frame.f_locals["being_read"]) if "being_read" in frame.f_locals else [(frame.f_code, line)]
+    for code, line in places:
+        if not _LIBRARY_FILE.search(code.co_filename):
+            where = f"{code.co_qualname.replace('.<locals>', '')} in {code.co_filename}, line {line}"
+            source = linecache.getline(code.co_filename, line).strip()
+            error.args = (f"Cannot compile {where}:\n    {source}\n{reason}",)
+
+
+def _uses(code: CodeType, names: list[str], kind: str = "") -> list[tuple[CodeType, int]]:
+    """The lines that have all these names, as a line with np.random.rand has three. The first one comes last."""
+    lines: dict[Any, list[object]] = {}
+    for each in dis.get_instructions(code):
+        if each.opname.startswith(kind) and each.positions and each.positions.lineno:
+            lines.setdefault(each.positions.lineno, []).append(each.argval)
+    inner = [at for each in code.co_consts if type(each) is CodeType for at in _uses(each, names, kind)]
+    return inner + [(code, line) for line in reversed(lines) if all(name in lines[line] for name in names)]

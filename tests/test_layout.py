@@ -13,6 +13,7 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "minigrad"
 ORDER = [
     "errors",
+    "advice",
     "oracles",
     "tree",
     "threads",
@@ -24,8 +25,8 @@ ORDER = [
     "ops",
     "columns",
     "autograd",
-    "mistakes",
     "transforms",
+    "mistakes",
     "nn",
     "optim",
 ]

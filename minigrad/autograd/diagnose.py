@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import ast
 import dis
+import inspect
+import linecache
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -10,8 +13,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from minigrad import advice
 from minigrad.arrays import Array, Shape
-from minigrad.errors import BroadcastWarning, DTypeError, GraphError, NonFiniteError, RuleShapeError, ShapeError
+from minigrad.errors import (
+    BroadcastWarning,
+    DTypeError,
+    GraphError,
+    NonFiniteError,
+    RuleShapeError,
+    ShapeError,
+    ignoring_errors,
+)
 from minigrad.ops.op import Op
 from minigrad.ops.outputs import Outputs, parts_of
 from minigrad.ops.stand_in import every_value
@@ -49,7 +61,22 @@ READ_ONLY = "A broadcast Tensor, or the real or imaginary part of one, is a read
 UNRECORDED_VIEW = "This view was taken under no_grad(), so a write now would lose gradients. Take the view again here."
 
 
+def _function_being_called() -> str:
+    """Its name in the source, as one that is written in C leaves no frame. It is "" if there is no source."""
+    frame = sys._getframe()
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith("minigrad."):
+        frame = frame.f_back
+    with ignoring_errors():
+        place: Any = inspect.getframeinfo(frame, 0)
+        source = ast.get_source_segment("".join(linecache.getlines(place.filename)), place.positions)
+        call: Any = ast.parse(f"({source})", mode="eval").body
+        return ast.unparse(call.func).rpartition(".")[2]
+    return ""
+
+
 def dropped_graph(action: str) -> GraphError:
+    if draw := advice.DRAWS.get(_function_being_called()):
+        return GraphError(f"A random generator would cut this Tensor off from its graph. Write {draw}.")
     return GraphError(
         f"{action} would cut this Tensor off from its graph.\n"
         "To print, plot or store it, use t.item(), t.numpy() or t.detach().\n"
@@ -59,6 +86,7 @@ def dropped_graph(action: str) -> GraphError:
         "    np.stack([a, b])                     for np.array([a, b]), or a list of Tensors\n"
         "    np.dot(data, t)                      for data.dot(t), or a DataFrame @ t\n"
         "    minigrad.scipy.stats.norm.logpdf(t)  for scipy.stats.norm.logpdf(t); likewise special and linalg\n"
+        "    mu + sigma * rng.standard_normal()   for rng.normal(mu, sigma)\n"
         "    masked.filled()                      for a masked array\n"
         "    np.zeros_like(t)                     for an array to assign into"
     )
@@ -90,7 +118,7 @@ def number_as_a_key() -> DTypeError:
 def no_graph() -> GraphError:
     return GraphError(
         "This Tensor has no graph: nothing that it was computed from has requires_grad=True, "
-        "or it was computed under no_grad() or from detach()."
+        f"or it was computed under no_grad() or from detach(). {advice.UPDATE}"
     )
 
 
@@ -140,12 +168,18 @@ def wrong_shape(op: Op, position: int, found: Shape, expected: Shape) -> RuleSha
 
 
 def warn_of_unkept_grad() -> None:
-    warnings.warn("Only leaves keep .grad. Call t.retain_grad() before backward().", stacklevel=3)
+    warnings.warn(f"Only leaves keep .grad. Call t.retain_grad() before backward(). {advice.UPDATE}", stacklevel=3)
 
 
 def nan_gradient(backward_pass: Iterator[tuple[Node, Array]]) -> NonFiniteError:
     """Go through the backward pass again, to see which rule gives the first NaN."""
-    name, left_values_out = _first_culprit(backward_pass, np.isnan)
+    name, left_values_out, graph = _first_culprit(backward_pass, np.isnan)
+    if graph and (origin := _origin(graph))[1]:
+        return NonFiniteError(
+            f"NaN in the data reached a gradient, though not the result. {origin[0]} Mask before computing:\n"
+            "    seen = ~np.isnan(y)\n"
+            "    np.sum((y[seen] - prediction[seen]) ** 2)"
+        )
     cause = "Most likely an infinite slope, as of sqrt or log at 0, met a zero"
     if left_values_out:
         cause = "Most likely it is from values that np.where or a mask left out: they are still differentiated"
@@ -164,8 +198,10 @@ def infinite_gradient(backward_pass: Iterator[tuple[Node, Array]]) -> str:
     return f"The gradient rule of {name} gave an infinite slope. Keep its input away from that point."
 
 
-def _first_culprit(backward_pass: Iterator[tuple[Node, Array]], is_bad: np.ufunc) -> tuple[str | None, bool]:
-    """The op that first sent a bad gradient on, and whether any op before it left values out."""
+def _first_culprit(
+    backward_pass: Iterator[tuple[Node, Array]], is_bad: np.ufunc
+) -> tuple[str | None, bool, list[Node]]:
+    """The op that first sent a bad gradient on, whether any op before it left values out, and the graph up to it."""
     sender: dict[Node | None, Node] = {}
     left_values_out, infinite_slope = False, None
     with np.errstate(all="ignore"):
@@ -174,23 +210,24 @@ def _first_culprit(backward_pass: Iterator[tuple[Node, Array]], is_bad: np.ufunc
             shares = list(map(every_value, parts_of(g)))
             if any(is_bad(share).any() for share in shares):
                 earlier = f", after an infinite slope in {infinite_slope}," if infinite_slope else ""
-                return name + earlier, left_values_out
+                older = [node, *(each for each, _ in backward_pass)][::-1]
+                return name + earlier, left_values_out, [*older, sender[node]] if node in sender else []
             infinite_slope = infinite_slope or (name if any(np.isinf(each).any() for each in shares) else None)
             left_values_out |= bool(node.parents) and node.op.selects
             sender.update(dict.fromkeys(node.parents, node))
-    return None, left_values_out
+    return None, left_values_out, []
 
 
 def non_finite_loss(graph: Sequence[Node], loss: Array) -> NonFiniteError:
     return NonFiniteError(
-        f"The loss is {'NaN' if np.isnan(loss).any() else 'infinite'}, so no gradient was written. {_origin(graph)} "
-        "The usual causes are a learning rate that is too high, missing values in the data, "
+        f"The loss is {'NaN' if np.isnan(loss).any() else 'infinite'}, so no gradient was written. "
+        f"{_origin(graph)[0]} The usual causes are a learning rate that is too high, missing values in the data, "
         "a log, root or division outside its domain, and a mean of nothing, as when every label is ignored."
     )
 
 
-def _origin(graph: Sequence[Node]) -> str:
-    """Follow a bad value back from the last node to where it began."""
+def _origin(graph: Sequence[Node]) -> tuple[str, bool]:
+    """Follow a bad value back from the last node. Returns where it began, and whether that is a NaN in the data."""
     worst: dict[Node | None, int] = {}
 
     def badness(value: Any, parent: Node | None) -> int:
@@ -208,7 +245,7 @@ def _origin(graph: Sequence[Node]) -> str:
     while node.parents and not node.is_freed:
         scores = list(map(badness, node.inputs, node.parents))
         if not any(scores):
-            return f"The first op to go non-finite was {node.op.name}, from finite inputs."
+            return f"The first op to go non-finite was {node.op.name}, from finite inputs.", False
         position = scores.index(max(scores))
         parent = node.parents[position]
         if parent is None or not parent.parents:
@@ -217,9 +254,9 @@ def _origin(graph: Sequence[Node]) -> str:
             return (
                 f"It began in input {position} of {node.op.name}, {'a parameter' if parent else 'data'} "
                 f"of shape {value.shape} that holds {value[at]} at index {at}."
-            )
+            ), parent is None and bool(np.isnan(value[at]))
         node = parent
-    return "It is itself an input."
+    return "It is itself an input.", False
 
 
 def check_for_column_against_vector(op: Op, values: Sequence[Array], out: Array) -> None:

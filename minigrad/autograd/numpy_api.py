@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from minigrad import advice
 from minigrad.arrays import Array, Function, Settings, Shape, read_only
 from minigrad.autograd import diagnose, dispatch
 from minigrad.autograd.graph import Node
@@ -255,22 +256,4 @@ class NumPyAPI(Operand):
         return dispatch.ufunc(ufunc, method, args, options)
 
 
-def _instead(name: str, ours: str) -> property:
-    def refuse(self: Any) -> None:
-        raise AttributeError(f"A Tensor follows NumPy, so it has no .{name}. Write {ours}.")
-
-    return property(refuse)
-
-
-for _name_in_pytorch, _ours in {
-    "view": "t.reshape(...)",
-    "unsqueeze": "t[None] or np.expand_dims(t, axis)",
-    "permute": "t.transpose(...)",
-    "clone": "t.copy()",
-    "numel": "t.size",
-    "float": "t.astype(np.float32)",
-    "to": "t.astype(dtype)",
-    "cpu": "just t",
-    "requires_grad_": "t.requires_grad = True",
-}.items():
-    setattr(NumPyAPI, _name_in_pytorch, _instead(_name_in_pytorch, _ours))
+advice.explain_missing_methods(NumPyAPI, "Tensor", advice.TENSOR_METHODS)

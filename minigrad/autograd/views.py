@@ -197,3 +197,7 @@ def is_result(tensor: Any) -> bool:
 def public_type(tensor: Any) -> Any:
     """To users, the classes in this file are all just Tensor."""
     return Tensor if type(tensor) in (View, Reading, Detached) else usual_type(tensor)
+
+
+# Python's own errors name an object's class, and to users these are all just Tensors.
+Reading.__name__ = Detached.__name__ = View.__name__ = "Tensor"

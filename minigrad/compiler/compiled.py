@@ -12,7 +12,7 @@ from typing import Any, Concatenate, Generic, Literal, ParamSpec, Self, TypeVar,
 
 import numpy as np
 
-from minigrad import settings, tree
+from minigrad import mistakes, settings, tree
 from minigrad.autograd import Tensor, is_grad_enabled
 from minigrad.compiler.program import CheckFailed
 from minigrad.compiler.replay import EAGER, MISS, Replay
@@ -124,9 +124,10 @@ class Compiled(Generic[P, R]):
                     result = self._noted(replay, result, args, kwargs)
                 del cache.caller[0]
                 return result  # type: ignore[no-any-return]
-        except BaseException:
+        except BaseException as error:
             if cache.caller.get(0) is kwargs:
                 del cache.caller[0]
+            mistakes.name_the_users_line(error, self.function)
             raise
         cache.eager_calls += not uses_stand_ins.get()
         return self.function(*args, **kwargs)

@@ -1,5 +1,10 @@
 """The layers and losses as plain functions: `import minigrad.nn.functional as F`."""
 
+import functools
+from typing import Any
+
+from minigrad.advice import refuse_missing_options
+from minigrad.arrays import F
 from minigrad.nn import activations, convolution, layers
 from minigrad.nn.activations import gelu, sigmoid, softplus, tanh
 from minigrad.nn.attention import scaled_dot_product_attention
@@ -15,14 +20,26 @@ from minigrad.nn.losses import (
     nll_loss,
 )
 from minigrad.nn.normalization import batch_norm, layer_norm
-from minigrad.nn.porting import with_advice
+
+
+def _with_advice(function: F) -> F:
+    """The layers call the bare function, and so pay nothing for this."""
+
+    @functools.wraps(function)
+    def advised(*args: Any, **options: Any) -> Any:
+        refuse_missing_options(function.__name__, function, options)
+        return function(*args, **options)
+
+    advised.__module__ = __name__  # Where pickle will look for it.
+    return advised  # type: ignore[return-value]
+
 
 # In PyTorch, these have options that ours lack.
-softmax, log_softmax = with_advice(activations.softmax), with_advice(activations.log_softmax)
-relu, leaky_relu = with_advice(activations.relu), with_advice(activations.leaky_relu)
-elu, silu = with_advice(activations.elu), with_advice(activations.silu)
-max_pool2d, avg_pool2d = with_advice(convolution.max_pool2d), with_advice(convolution.avg_pool2d)
-dropout, embedding = with_advice(layers.dropout), with_advice(layers.embedding)
+softmax, log_softmax = _with_advice(activations.softmax), _with_advice(activations.log_softmax)
+relu, leaky_relu = _with_advice(activations.relu), _with_advice(activations.leaky_relu)
+elu, silu = _with_advice(activations.elu), _with_advice(activations.silu)
+max_pool2d, avg_pool2d = _with_advice(convolution.max_pool2d), _with_advice(convolution.avg_pool2d)
+dropout, embedding = _with_advice(layers.dropout), _with_advice(layers.embedding)
 
 __all__ = [
     "avg_pool2d",

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from minigrad import ops, settings
+from minigrad import advice, ops, settings
 from minigrad.arrays import FLOATS, Shape
 from minigrad.autograd import Tensor, as_tensor
 from minigrad.errors import DataError, ShapeError
@@ -46,12 +46,7 @@ def _wrong_features(shape: Shape, weight: Shape) -> ShapeError:
     if len(weight) != 2:
         return ShapeError(f"A linear weight has shape (outputs, inputs), but this one has {weight}.")
     outputs, inputs = weight
-    if inputs == 1 and len(shape) <= 1:
-        hint = "For examples with one feature each, pass a column: x[:, None]."
-    elif len(shape) == 2 and shape[0] == inputs:
-        hint = "If examples are in columns, pass x.T."
-    else:
-        hint = f"Check the layer before it, or use Linear({shape[-1] if shape else 1}, {outputs})."
+    hint = advice.for_linear(shape, inputs, outputs)
     return ShapeError(
         f"Linear({inputs}, {outputs}) expects {inputs} features on the last axis, but got shape {shape}. {hint}"
     )

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad import mistakes, ops, settings
+from minigrad import advice, mistakes, ops, settings
 from minigrad.arrays import Array, Shape, broadcasts_to
 from minigrad.autograd import Tensor, as_tensor, is_grad_enabled
 from minigrad.errors import DataError, ShapeError
@@ -93,7 +93,7 @@ def binary_cross_entropy(probability: Any, target: Any, weight: Any = None, *, r
     is_zero, is_one = plain(p) == 0, plain(p) == 1
     missed = is_zero * plain(target) + is_one * (1 - plain(target))  # The share of a target that p rules out.
     if is_grad_enabled() and not holds(missed == 0):
-        raise DataError(
+        raise advice.swapped(p, target) or DataError(
             "A wrong prediction has rounded to exactly 0 or 1, so its loss and gradient are lost. "
             "Drop the final sigmoid and use BCEWithLogitsLoss, which is exact for any logit."
         )

@@ -10,11 +10,10 @@ from typing import Any, ParamSpec, Protocol, Self, TypeVar, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from minigrad import columns, loans, tree
+from minigrad import advice, columns, loans, tree
 from minigrad.arrays import to_array
 from minigrad.autograd import Tensor, as_tensor, no_grad
-from minigrad.errors import DTypeError, MinigradError, StateError
-from minigrad.nn.porting import refuse_missing_options
+from minigrad.errors import DataError, DTypeError, MinigradError, ShapeError, StateError
 from minigrad.ops import plain
 from minigrad.state import Stateful, uninterrupted
 from minigrad.threads import ThreadVar
@@ -57,7 +56,8 @@ class Module(Stateful):
 
     def __new__(cls, *args: Any, **options: Any) -> Self:
         if cls.__init__ is object.__init__ or cls.__init__.__module__.startswith("minigrad.nn."):
-            refuse_missing_options(cls.__name__, cls.__init__, options)
+            advice.refuse_missing_options(cls.__name__, cls.__init__, options)
+            advice.refuse_data_as_settings(cls, *args)
             if cls.__init__ is object.__init__ and (args or options):  # With a __new__, Python no longer says so.
                 raise TypeError(f"{cls.__name__}() takes no arguments")
         return super().__new__(cls)
@@ -66,9 +66,14 @@ class Module(Stateful):
         raise NotImplementedError(f"{type(self).__name__} needs a method `forward(self, x)`.")
 
     def __call__(self: _HasForward[P, R], *args: P.args, **options: P.kwargs) -> R:
-        if args and isinstance(args[0], _HAVE_NO_NAMES):
-            return self.forward(*args, **options)
-        return _call_with_matched_columns(self, list(args), options)  # type: ignore[no-any-return]
+        try:
+            if args and isinstance(args[0], _HAVE_NO_NAMES):
+                return self.forward(*args, **options)
+            return _call_with_matched_columns(self, list(args), options)  # type: ignore[no-any-return]
+        except (DataError, ShapeError) as error:
+            if type(self).__module__ == "minigrad.nn.losses" and (likelier := advice.swapped(*args)):
+                raise likelier from error
+            raise
 
     @property
     def training(self) -> bool:
@@ -266,6 +271,9 @@ class Module(Stateful):
         return f"{_outline(self, (), counts=True)}\n{total}" + (f", {frozen:,} frozen" if frozen else "")
 
 
+advice.explain_missing_methods(Module, "Module", advice.MODULE_METHODS)
+
+
 def _call_with_matched_columns(module: Any, args: list[Any], options: dict[str, Any]) -> Any:
     holder: Any = args or options  # The features are the first argument, however that is passed.
     for key in [0] if args else list(options)[:1]:
@@ -340,7 +348,7 @@ class Container(Module):
 
     def __getattr__(self, name: str) -> Any:
         if name not in vars(self).get("_layers", ()):
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+            return object.__getattribute__(self, name)  # This raises again, with any advice.
         return self._layers[name]
 
     def _attributes(self) -> Iterable[tuple[str, Any]]:
@@ -365,8 +373,8 @@ class Sequential(Container):
             for layer in self._layers.values():
                 x = layer(x)
         except Exception as error:
-            if type(x) is tuple:
-                error.add_note("This layer got a tuple, as from a GRU. Put `lambda pair: pair[0]` before it.")
+            if type(x) is tuple and advice.TUPLE not in str(error):
+                error.add_note(advice.TUPLE)
             raise
         return x  # type: ignore[no-any-return]
 

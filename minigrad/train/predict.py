@@ -30,9 +30,17 @@ def predict(model: Module, x: Any, *, batch_size: int | None = None) -> NDArray[
     modules, parts = parts_of(model)
     with loans.borrowed(parts, changes=False):  # Threads can share a model that needs no switching.
         if not any(module.training for module in modules):
-            return _predicted(model, features, batch_size)
+            return _predicted_or_advice(model, features, batch_size)
     with borrowed_in_mode(modules, parts, training=False):
-        return _predicted(model, features, batch_size)
+        return _predicted_or_advice(model, features, batch_size)
+
+
+def _predicted_or_advice(model: Module, x: Array, batch_size: int | None) -> NDArray[Any]:
+    try:
+        return _predicted(model, x, batch_size)
+    except (ShapeError, IndexError) as error:
+        mistakes.check_for_one_example(x, lambda batch: _outputs(model, batch), error)
+        raise
 
 
 def _predicted(model: Module, x: Array, batch_size: int | None) -> NDArray[Any]:

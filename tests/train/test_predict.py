@@ -81,7 +81,7 @@ def test_bad_data_and_outputs_are_named():
         mg.predict(trained(), FRAME.assign(b=np.nan))
     with pytest.raises(ShapeError, match="a tuple"):
         mg.predict(nn.GRU(3, 2), FRAME)
-    with pytest.raises(ShapeError, match="as from a GRU"):
+    with pytest.raises(ShapeError, match="returns a tuple"):
         mg.predict(nn.Sequential(nn.GRU(3, 2), nn.Linear(2, 1)), FRAME)
 
 

@@ -213,6 +213,7 @@ class Captured:
                 self.bind(f"{name}.{attribute}", defaults, f"{path}.{attribute}")
         self._own_attributes(function, path)
         for kind, key, attributes in references(function.__code__):
+            being_read = function.__code__, [key.lstrip("."), *attributes]  # noqa: F841 (for a refusal to name the line)
             if kind == "global":
                 self.entry(scope, key, scope.get(key, ABSENT), key, attributes)
                 self.follow(None if key in scope else getattr(builtins, key, None), attributes, key)
