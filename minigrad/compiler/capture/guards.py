@@ -24,6 +24,7 @@ from minigrad.compiler.capture.allowed import impure, is_pure, refusal
 from minigrad.compiler.capture.bytecode import references
 from minigrad.compiler.capture.hooks import ABSENT
 from minigrad.compiler.source import Namespace, is_true
+from minigrad.errors import CompileError
 from minigrad.nn.module import members
 from minigrad.ops.op import Op
 from minigrad.state import Stateful
@@ -235,15 +236,22 @@ class Captured:
                 self.bind(f"{name}.{attribute}", defaults, f"{path}.{attribute}")
         self._own_attributes(function, path)
         for kind, key, attributes in references(function.__code__):
-            if kind == "global":
-                self.entry(scope, key, scope.get(key, ABSENT), key, attributes)
-                self.follow(None if key in scope else getattr(builtins, key, None), attributes, key)
-            elif kind == "closure" and key in cells:
-                self._cell(cells[key], key, attributes)
-            elif kind == "hidden":
-                raise refusal(f"{key} in {path}", "reads what a program cannot check", "Do that outside the function")
-            elif kind == "import" and (not is_pure(key) or key.startswith(("numpy", "minigrad", "builtins"))):
-                raise refusal(f"`import {key}` in {path}", "hides what it uses", "Import at the top of the file")
+            try:
+                self._reference(kind, key, attributes, scope, cells, path)
+            except CompileError as error:  # The code has not run, so the traceback does not show the user's line.
+                vars(error).setdefault("being_read", (function.__code__, [key.lstrip("."), *attributes]))
+                raise
+
+    def _reference(self, kind: str, key: str, attributes: Sequence[str], scope: Any, cells: Any, path: str) -> None:
+        if kind == "global":
+            self.entry(scope, key, scope.get(key, ABSENT), key, attributes)
+            self.follow(None if key in scope else getattr(builtins, key, None), attributes, key)
+        elif kind == "closure" and key in cells:
+            self._cell(cells[key], key, attributes)
+        elif kind == "hidden":
+            raise refusal(f"{key} in {path}", "reads what a program cannot check", "Do that outside the function")
+        elif kind == "import" and (not is_pure(key) or key.startswith(("numpy", "minigrad", "builtins"))):
+            raise refusal(f"`import {key}` in {path}", "hides what it uses", "Import at the top of the file")
 
     def _cell(self, cell: types.CellType, path: str, then: Sequence[str]) -> None:
         name = self.names.name(cell)
