@@ -1,6 +1,7 @@
 """How a Module finds, saves and loads what it holds."""
 
 import copy
+import importlib
 import pickle
 from pathlib import Path
 
@@ -109,3 +110,15 @@ def test_objects_that_0_2_0_pickled_still_work():
         assert call(moved).numpy() == pytest.approx(expected, rel=1e-5)
     assert mapped(x) == pytest.approx(np.cos(x))
     assert len(mg.fit(model, moved, x[:, 0], loss=nn.MSELoss(), optimizer=optimizer, epochs=2)) == 2
+
+
+def test_every_public_function_and_class_that_0_2_0_pickled_is_still_found():
+    with open(Path(__file__).parents[1] / "data" / "names2.pickle", "rb") as file:
+        by_name, transformed = pickle.load(file)
+    for path, pickled in by_name.items():
+        module, name = path.split(":")
+        found, current = pickle.loads(pickled), getattr(importlib.import_module(module), name)
+        assert found is current or (module.endswith("stats") and type(found) is type(current)), path
+    expected = {"grad": 1, "value_and_grad": (0, 1), "jacobian": 1, "hessian": 0, "vmap": [0], "compile": 0}
+    for name, pickled in transformed.items():
+        assert pickle.loads(pickled)(np.zeros(1) if name == "vmap" else np.zeros(())) == pytest.approx(expected[name])
