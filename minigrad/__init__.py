@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from minigrad import autograd, errors, nn, optim
 from minigrad.autograd import Tensor, no_grad
+from minigrad.ops import science as _science  # noqa: F401
 from minigrad.ops.op import op
 from minigrad.ops.reduce import logsumexp
 from minigrad.randomness import generator, manual_seed

@@ -8,7 +8,6 @@ from minigrad import tree
 from minigrad.arrays import Function, Settings, read_only
 from minigrad.errors import DTypeError, UnsupportedError
 from minigrad.ops import index, reduce, registry
-from minigrad.ops.facade import WRITERS
 from minigrad.ops.op import Op
 from minigrad.ops.operand import Operand, as_array, as_operand, plain
 
@@ -68,7 +67,7 @@ def function(called: Function, ours: Function | None, args: Any, options: Settin
         raise refusal or UnsupportedError(f"{_name(called)} {reason}. {_advice(called, options)}")
 
     plain_args, plain_options = tree.mapped(_unwrapped, (args, options))
-    if not (args and isinstance(args[0], Operand) and (called in WRITERS or called.__name__ == "at")):
+    if not (args and isinstance(args[0], Operand) and (called in registry.WRITERS or called.__name__ == "at")):
         return called(*plain_args, **plain_options)
     scratch = np.array(args[0])  # NumPy writes into a copy, which is then assigned.
     called(scratch, *plain_args[1:], **plain_options)

@@ -12,11 +12,11 @@ import numpy as np
 
 from minigrad import tree
 from minigrad.arrays import Function, Settings
-from minigrad.ops import facade
-from minigrad.ops.facade import OPERATORS
 from minigrad.ops.guard import Guarded
 from minigrad.ops.stand_in import holds
 from minigrad.randomness import generator
+from minigrad.transforms import facade
+from minigrad.transforms.facade import OPERATORS
 
 VIEWS = {facade.reshape, facade.transpose, operator.getitem, np.broadcast_to}
 

@@ -19,8 +19,9 @@ from minigrad import tree
 from minigrad.arrays import FLOATS, Array, Function
 from minigrad.compiler.program import CheckFailed, Instruction, Program, Variable, check, draw
 from minigrad.errors import ignoring_errors, raise_if_interruption
-from minigrad.ops import facade, linalg, shape, sums
+from minigrad.ops import linalg, shape, sums
 from minigrad.randomness import generator
+from minigrad.transforms import facade
 
 _TAKEN = {*dir(builtins), *keyword.kwlist, "run", "args", "kwargs", "held", "stream", "error", "length", "loop"}
 _ARRAYS = (np.ndarray, np.generic)

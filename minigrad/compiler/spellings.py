@@ -21,8 +21,9 @@ from minigrad.arrays import FLOATS, Array, F, Function
 from minigrad.compiler.program import CheckFailed, Instruction, Program, Variable, check
 from minigrad.compiler.trace.tracer import Trace, Tracer, symbolic
 from minigrad.errors import ignoring_errors
-from minigrad.ops import assemble, grids, index, linalg, matrices
+from minigrad.ops import assemble, index, linalg
 from minigrad.ops.operand import as_array
+from minigrad.ops.science import grids, matrices
 from minigrad.ops.shape import along
 
 _SPELLINGS: dict[Function | str, Function] = {}

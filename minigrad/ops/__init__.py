@@ -3,7 +3,7 @@
 The names here are what a layer needs beyond NumPy's own functions.
 """
 
-from minigrad.ops import complex_parts, contract, fourier, grids, norm, numeric, queries  # noqa: F401
+from minigrad.ops import complex_parts, einsum, queries  # noqa: F401
 from minigrad.ops.assemble import pad
 from minigrad.ops.elementwise import cast, keep, sigmoid, square
 from minigrad.ops.linalg import linear

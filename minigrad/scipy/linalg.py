@@ -10,7 +10,7 @@ from minigrad.errors import DataError, SettingError, ShapeError
 from minigrad.ops import holds, keep, plain
 from minigrad.ops.elementwise import one_for_zero
 from minigrad.ops.op import op
-from minigrad.ops.statistics import as_inexact
+from minigrad.ops.science.statistics import as_inexact
 from minigrad.transforms import batch_rules
 
 __all__ = ["cho_solve", "expm", "solve_triangular"]

@@ -7,12 +7,13 @@ import scipy.special
 
 from minigrad.arrays import FLOATS, Array, Axis
 from minigrad.errors import DataError
-from minigrad.ops import holds, plain, special
+from minigrad.ops import holds, plain
 from minigrad.ops.elementwise import keep
 from minigrad.ops.op import op
 from minigrad.ops.operand import as_array, as_operand
 from minigrad.ops.reduce import log_sum_exp
-from minigrad.ops.statistics import as_inexact
+from minigrad.ops.science import special
+from minigrad.ops.science.statistics import as_inexact
 from minigrad.ops.sums import total
 
 __all__ = ["logsumexp", "polygamma"]

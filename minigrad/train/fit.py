@@ -17,9 +17,8 @@ from minigrad.optim import Optimizer
 from minigrad.optim.lr_scheduler import LRScheduler
 from minigrad.train.checks import check_parts
 from minigrad.train.data import as_features, checked_examples, fitted_columns, remember_columns, scale_report
-from minigrad.train.history import History
+from minigrad.train.history import History, Progress
 from minigrad.train.modes import borrowed_in_mode, parts_of, set_modes
-from minigrad.train.progress import Progress
 from minigrad.train.run import Run
 from minigrad.train.step import Loss
 

@@ -12,21 +12,11 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from minigrad import tree
 from minigrad.arrays import Array, F, Function, Shape
-from minigrad.ops import (
-    assemble,
-    elementwise,
-    facade,
-    grids,
-    guard,
-    index,
-    linalg,
-    matrices,
-    queries,
-    shape,
-    windows,
-)
+from minigrad.ops import assemble, elementwise, guard, index, linalg, queries, shape, windows
 from minigrad.ops.registry import NUMPY_FUNCTIONS
+from minigrad.ops.science import grids, matrices
 from minigrad.ops.sums import total
+from minigrad.transforms import facade
 from minigrad.transforms.batched import Batched, Levels, aligned, filled, levels_of, sizes
 
 # A rule gets the function, and then the call's own arguments.

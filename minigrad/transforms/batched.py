@@ -14,12 +14,12 @@ from minigrad import tree
 from minigrad.arrays import Array, Function, Settings, Shape
 from minigrad.errors import GraphError, ShapeError, UnknownValueError
 from minigrad.ops import guard, index, shape
-from minigrad.ops.facade import WRITE_ADVICE, ArrayFacade
 from minigrad.ops.op import op
 from minigrad.ops.operand import Operand, plain
 from minigrad.ops.stand_in import StandIn, holds, uses_stand_ins
 from minigrad.ops.sums import total
 from minigrad.threads import ThreadVar
+from minigrad.transforms.facade import WRITE_ADVICE, ArrayFacade
 
 _births = itertools.count()
 

@@ -19,10 +19,11 @@ from minigrad.compiler.native.code import BOOL, INDEX
 from minigrad.compiler.native.layout import Layout, as_view, indexed_view, is_supported_index
 from minigrad.compiler.native.tasks import InPython, Map, Product, Reduce, Repeat, Require, Store, Task
 from minigrad.compiler.program import VIEWS, Instruction, Program, Variable, check
-from minigrad.ops import facade, index
+from minigrad.ops import index
 from minigrad.ops.elementwise import keep
 from minigrad.ops.shape import along, end_to_end
 from minigrad.ops.sums import LONG_SUM
+from minigrad.transforms import facade
 
 # Past this many multiplications, or for a matrix times a vector past this many, NumPy's BLAS is quicker.
 _SMALL_PRODUCT, _SMALL_MATRIX = 10_000_000, 1 << 16

@@ -25,8 +25,7 @@ from minigrad.autograd.graph import Node, backpropagate
 from minigrad.autograd.tensor import Tensor, wrap
 from minigrad.compiler.program import VIEWS, Instruction, Variable, check, draw, has_keys, keys_of
 from minigrad.errors import CompileError, UnknownValueError, ignoring_errors
-from minigrad.ops import facade, queries
-from minigrad.ops.facade import OPERATORS, WRITE_ADVICE, ArrayFacade
+from minigrad.ops import queries
 from minigrad.ops.guard import Guarded, is_ours
 from minigrad.ops.index import as_index, masked
 from minigrad.ops.op import op
@@ -36,7 +35,9 @@ from minigrad.ops.registry import NUMPY_FUNCTIONS
 from minigrad.ops.stand_in import tracing
 from minigrad.randomness import NOT_DRAWS, drawing_from, generator
 from minigrad.threads import ThreadVar
+from minigrad.transforms import facade
 from minigrad.transforms.batched import Batched, open_levels
+from minigrad.transforms.facade import OPERATORS, WRITE_ADVICE, ArrayFacade
 
 _REWRITES = {
     "Conversion to an ndarray": "Leave out np.asarray and .numpy(). To index an array with it, make that a Tensor.",

@@ -9,11 +9,11 @@ from minigrad.arrays import Array
 from minigrad.errors import KinkError, SettingError, ShapeError, UnsupportedError
 from minigrad.ops.elementwise import cast, keep, one_for_zero
 from minigrad.ops.index import diagonal
-from minigrad.ops.matrices import into_lower_triangle, solve_upper
 from minigrad.ops.op import op
 from minigrad.ops.operand import as_array, plain
 from minigrad.ops.outputs import Outputs
 from minigrad.ops.registry import implements
+from minigrad.ops.science.matrices import into_lower_triangle, solve_upper
 from minigrad.ops.stand_in import every_value, holds
 
 EighResult = namedtuple("EighResult", ["eigenvalues", "eigenvectors"])

@@ -6,12 +6,12 @@ import numpy as np
 
 from minigrad.arrays import Array, Axis, Shape
 from minigrad.errors import SettingError
-from minigrad.ops.decompositions import singular_values
 from minigrad.ops.elementwise import direction, off_the_corner, one_for_zero
 from minigrad.ops.op import op
 from minigrad.ops.operand import plain
 from minigrad.ops.reduce import across, axes_of, centred, freedom, max, min, restored, sum
 from minigrad.ops.registry import implements
+from minigrad.ops.science.decompositions import singular_values
 from minigrad.ops.shape import in_dtype, moveaxis
 from minigrad.ops.stand_in import holds
 from minigrad.ops.sums import total

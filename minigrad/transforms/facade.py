@@ -12,6 +12,7 @@ import numpy as np
 from minigrad import tree
 from minigrad.arrays import Array, Function, Settings
 from minigrad.ops.operand import Operand, plain
+from minigrad.ops.registry import WRITERS
 from minigrad.ops.stand_in import StandIn
 
 # Python's operators, with the symbol and the ufunc of each.
@@ -38,9 +39,6 @@ OPERATORS: dict[Any, tuple[str, np.ufunc]] = {
     operator.invert: ("~", np.invert),
     operator.abs: ("abs", np.absolute),
 }
-
-# NumPy functions that write into their first argument.
-WRITERS = (np.copyto, np.fill_diagonal, np.place, np.put, np.putmask, np.put_along_axis)
 
 # What to advise when a stand-in refuses a write.
 WRITE_ADVICE = {
