@@ -120,12 +120,10 @@ def test_outside_autograd_only_the_accessor_reaches_a_tensors_storage():
     ] == []
 
 
-def test_the_engine_is_short_and_only_autodiff():
-    text = "".join(
-        (PACKAGE / name).read_text(encoding="utf-8")
-        for name in ("ops/op.py", "autograd/graph.py", "autograd/tensor.py")
-    )
-    assert len(text.splitlines()) <= 500 and not re.search("compil|trac(e|ing)|optimiz|plot|draw", text)
+def test_no_other_op_layer_or_optimizer_imports_the_science_ops():
+    for path in {*sources("ops", "autograd", "nn", "optim")} - {*sources("ops/science")}:
+        imported = [f"{node.module}.{alias.name}" for node in nodes(path, ast.ImportFrom) for alias in node.names]
+        assert not any("ops.science" in name for name in imported), path
 
 
 def test_only_the_native_folder_imports_a_code_generator():

@@ -77,12 +77,7 @@ def gradients(
         within = between(targets, [node for node, _ in starts])
         token = recording_rules.set(create_graph)
         try:
-            found, passed = {}, []
-            for node, g in backpropagate(starts, within, rejoined if create_graph else None):
-                if node in targets:
-                    found[node] = g
-                if not retain and not within.isdisjoint(node.parents) and not node.is_freed:
-                    passed.append((node, plain(g) if node.out.size <= saving.SMALL else None))
+            found, passed = saving.backward_pass(starts, retain, targets, within, rejoined if create_graph else None)
         finally:
             recording_rules.reset(token)
     if not all(surely_has_no_nan(plain(g)) for g in found.values()):

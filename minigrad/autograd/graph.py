@@ -11,11 +11,11 @@ import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from heapq import heappop, heappush
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeAlias
 
 from minigrad.arrays import REAL_ARRAYS, Array, Settings, broadcasts_to
 from minigrad.autograd import diagnose
-from minigrad.ops.index import Piece, Pieces
+from minigrad.ops.index import SparseGradient, SparseGradientSum
 from minigrad.ops.op import Op
 from minigrad.ops.outputs import output
 from minigrad.ops.reduce import sum_to_shape
@@ -23,6 +23,8 @@ from minigrad.ops.stand_in import StandIn
 
 # Each node takes the next rank. They count down, so that a heap gives the newest node first.
 ranks = itertools.count(0, -1)
+
+Rejoin: TypeAlias = Callable[[Array, "Node | None"], Array]
 
 
 class Node:
@@ -47,7 +49,7 @@ class Node:
 def backpropagate(
     seeds: Iterable[tuple[Node, Array]],
     within: set[Node] | None = None,
-    rejoin: Callable[[Array, Node | None], Array] | None = None,
+    rejoin: Rejoin | None = None,
 ) -> Iterator[tuple[Node, Array]]:
     """Yield each node that the seeds' gradients reach, with its whole gradient.
 
@@ -64,7 +66,7 @@ def backpropagate(
     while queue:
         node = heappop(queue)[1]
         g = arrived.pop(node)
-        if type(g) is Pieces:
+        if type(g) is SparseGradientSum:
             yield node, (whole := g.put_together())
             g = g if node.parents and node.op is output else whole  # That rule notes which elements were indexed.
         else:
@@ -73,52 +75,54 @@ def backpropagate(
             continue
         if node.is_freed:
             raise diagnose.freed_graph(node.op)
-        inputs, out = node.inputs, node.out
-        if rejoin is not None:
-            inputs, out = list(map(rejoin, inputs, node.parents)), rejoin(out, node)
-        try:
-            _apply_rules(node, (g, out, *inputs), within, arrived, queue)
-        except Exception as error:
-            error.add_note(diagnose.in_rule(node.op, error, on_tensors=rejoin is not None))
-            raise
+        for parent, share in chain_rule(node, g, within, rejoin):
+            if parent not in arrived:
+                arrived[parent] = share
+                heappush(queue, (parent.rank, parent))
+            else:  # Not +=, as a rule may give two parents one array.
+                arrived[parent] = (
+                    share + arrived[parent] if type(share) is SparseGradientSum else arrived[parent] + share
+                )
 
 
-def _apply_rules(
-    node: Node, arguments: tuple[Array, ...], within: set[Node] | None, arrived: dict[Node, Array], queue: list[Any]
-) -> None:
-    """The chain rule: give each parent its share of the gradient. `arguments` is (g, out, *inputs)."""
-    op, settings = node.op, node.settings
-    # An op with any number of inputs, such as concatenate, has one rule that gives all the shares at once.
-    joint = op.joint_rule and op.joint_rule(*arguments, **settings)
-    for position, parent in enumerate(node.parents):
-        if parent is None or (within is not None and parent not in within):
-            continue
-        if joint is not None:
-            share = joint[position]
-        elif position >= len(op.rules):
-            raise diagnose.missing_rule(op, position)
-        elif (rule := op.rules[position]) is None:
-            continue
-        else:
-            share = rule(*arguments, **settings) if settings else rule(*arguments)
+def chain_rule(node: Node, g: Array, within: set[Node] | None, rejoin: Rejoin | None) -> list[tuple[Node, Array]]:
+    """Given the gradient of a node's output, each parent with its share of that gradient."""
+    op, settings, inputs, out = node.op, node.settings, node.inputs, node.out
+    if rejoin is not None:
+        inputs, out = list(map(rejoin, inputs, node.parents)), rejoin(out, node)
+    shares = []
+    try:
+        # An op with any number of inputs, such as concatenate, has one rule that gives all the shares at once.
+        joint = op.joint_rule and op.joint_rule(g, out, *inputs, **settings)
+        for position, parent in enumerate(node.parents):
+            if parent is None or (within is not None and parent not in within):
+                continue
+            if joint is not None:
+                share = joint[position]
+            elif position >= len(op.rules):
+                raise diagnose.missing_rule(op, position)
+            elif (rule := op.rules[position]) is None:
+                continue
+            else:
+                share = rule(g, out, *inputs, **settings) if settings else rule(g, out, *inputs)
 
-        value = node.inputs[position]
-        if type(node.out) not in REAL_ARRAYS and isinstance(node.out, StandIn):  # Under vmap, it is many examples.
-            share = node.out.gathered(share, arguments[2 + position])
-        if getattr(share, "shape", None) != value.shape or share.dtype is not value.dtype:
-            share = _fitted(share, value, op, position)
+            value = node.inputs[position]
+            if type(node.out) not in REAL_ARRAYS and isinstance(node.out, StandIn):
+                # An input that all of vmap's examples share gets the sum of their gradients.
+                share = node.out.gathered(share, inputs[position])
+            if getattr(share, "shape", None) != value.shape or share.dtype is not value.dtype:
+                share = _unbroadcast(share, value, op, position)
+            shares.append((parent, share))
+    except Exception as error:
+        error.add_note(diagnose.in_rule(op, error, on_tensors=rejoin is not None))
+        raise
+    return shares
 
-        if parent not in arrived:
-            arrived[parent] = share
-            heappush(queue, (parent.rank, parent))
-        else:  # Not +=, as a rule may give two parents one array.
-            arrived[parent] = share + arrived[parent] if type(share) is Pieces else arrived[parent] + share
 
-
-def _fitted(g: Any, value: Array, op: Op, position: int) -> Array:
+def _unbroadcast(g: Any, value: Array, op: Op, position: int) -> Array:
     """Give a rule's result the shape and dtype of the input that it belongs to."""
-    if type(g) is Piece:
-        return Pieces(g, value.shape)
+    if type(g) is SparseGradient:
+        return SparseGradientSum(g, value.shape)
     if type(g) in (int, float):
         g = value.dtype.type(g)
     if not hasattr(g, "dtype") or (g.dtype.kind == "c" and not op.complex):

@@ -38,7 +38,7 @@ class Mutable(NumPyAPI, Stateful):
     def stateful_parts(self) -> Iterable[Stateful]:
         return [self._node] if type(self._node) is Leaf else []
 
-    def _become(self: Any, new: Any) -> None:
+    def _assign(self: Any, new: Any) -> None:
         """Every write ends here. `new` has this Tensor's shape and dtype."""
         if type(self._node) is Leaf and grad_on.get():
             raise diagnose.changed_leaf()
@@ -67,7 +67,7 @@ class Mutable(NumPyAPI, Stateful):
             raise ShapeError(f"An in-place update must keep the shape {self.shape}, but gives {new.shape}.")
         if not np.can_cast(new.dtype, self.dtype, "same_kind"):
             raise DTypeError(f"A {new.dtype} result does not fit in place in {self.dtype}. Write t = t + u.")
-        self._become(new if new.dtype == self.dtype else new.astype(self.dtype))
+        self._assign(new if new.dtype == self.dtype else new.astype(self.dtype))
         return self
 
     __iadd__ = _in_place(elementwise.add)
@@ -88,11 +88,11 @@ class Mutable(NumPyAPI, Stateful):
                 raise diagnose.cannot_require_grad(self.dtype)
             if views.share_a_base(self, value):
                 diagnose.check_for_shuffle()
-        self._become(index.setitem(self, value, index=index.as_index(key)))
+        self._assign(index.setitem(self, value, index=index.as_index(key)))
 
     def zero_(self: Any) -> Any:
         """Set every element to 0."""
-        self._become(np.zeros_like(self))
+        self._assign(np.zeros_like(self))
         return self
 
     def sort(self, axis: int = -1, **options: Any) -> None:
@@ -104,13 +104,13 @@ class Mutable(NumPyAPI, Stateful):
     @property
     def data(self) -> Tensor:
         """The values with no graph. Unlike with `detach()`, writing to them updates this Tensor."""
-        return views.Reading(self, self._storage, "data")
+        return views.ParameterSnapshot(self, self._storage, "data")
 
     @data.setter
     def data(self, value: Any) -> None:
         new = tensor.wrap(self._fitting(value, ".data"))
         with no_grad():
-            self._become(new)
+            self._assign(new)
 
     def _set_grad(self, value: Any) -> None:
         journal.refuse_stored_gradients()

@@ -1,6 +1,6 @@
 """What a graph holds on to: copies of what could change, no values that go unread, and little once it is used."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy import ndarray
 from minigrad import tree
 from minigrad.arrays import Array, Settings, read_only
 from minigrad.autograd import diagnose
-from minigrad.autograd.graph import Node
+from minigrad.autograd.graph import Node, Rejoin, backpropagate
 from minigrad.ops.operand import Operand, Unsaved, owned, plain
 from minigrad.ops.outputs import Outputs
 from minigrad.ops.stand_in import StandIn
@@ -42,6 +42,23 @@ def keep_only_shapes(node: Node) -> None:
 
 def _is_a_result(parent: Node | None) -> bool:
     return parent is not None and bool(parent.parents)
+
+
+def backward_pass(
+    seeds: Sequence[tuple[Node, Array]],
+    retain: bool,
+    wanted: Collection[Node] | None = None,
+    within: set[Node] | None = None,
+    rejoin: Rejoin | None = None,
+) -> tuple[dict[Node, Array], list[tuple[Node, Array]]]:
+    """The gradients of the wanted nodes, or else of those that keep a `.grad`. And what to `free` if all goes well."""
+    found, passed = {}, []
+    for node, g in backpropagate(seeds, within, rejoin):
+        if node.keeps_grad if wanted is None else node in wanted:
+            found[node] = g
+        if node.parents and not (retain or node.is_freed) and (within is None or not within.isdisjoint(node.parents)):
+            passed.append((node, (g if rejoin is None else plain(g)) if node.out.size <= SMALL else None))
+    return found, passed
 
 
 def free(passed: Iterable[tuple[Node, Array]]) -> None:

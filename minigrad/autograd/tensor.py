@@ -11,7 +11,7 @@ from typing import Any
 
 from minigrad.arrays import COMPLEX, FLOATS, Array, Settings, in_type
 from minigrad.autograd import diagnose, saving, views
-from minigrad.autograd.graph import Node, ancestry, backpropagate
+from minigrad.autograd.graph import Node, ancestry
 from minigrad.autograd.leaves import Leaf, accumulate
 from minigrad.autograd.mode import grad_on
 from minigrad.autograd.mutation import Mutable
@@ -72,7 +72,7 @@ class Tensor(Mutable):
             diagnose.check_for_column_against_vector(op, values, out)
 
         node = None
-        if any(parents) and grad_on.get() and ((op.complex and out.dtype in FLOATS) or _has_a_slope(op, values, out)):
+        if any(parents) and grad_on.get() and _is_differentiable(op, values, out):
             node = Node(op, parents, values, settings, out)
             if not op.saves:
                 saving.keep_only_shapes(node)
@@ -91,12 +91,7 @@ class Tensor(Mutable):
         if not all_finite(self._storage):
             raise diagnose.non_finite_loss(ancestry([root]), self._storage)
 
-        found, passed = {}, []  # The gradients to keep, and the nodes to free once all has gone well.
-        for node, g in backpropagate(seeds):
-            if node.keeps_grad:
-                found[node] = g
-            if node.parents and not (retain_graph or node.is_freed):
-                passed.append((node, g if node.out.size <= saving.SMALL else None))
+        found, passed = saving.backward_pass(seeds, retain_graph)
         accumulate(found, seeds)
         saving.free(passed)
 
@@ -142,7 +137,7 @@ class Tensor(Mutable):
         if node is not None and not node.keeps_grad:
             diagnose.warn_of_unkept_grad()
             return None
-        return None if node is None or node.grad is None else views.Reading(self, node.grad, "grad")
+        return None if node is None or node.grad is None else views.ParameterSnapshot(self, node.grad, "grad")
 
     @grad.setter
     def grad(self, value: Any) -> None:
@@ -168,8 +163,10 @@ class Tensor(Mutable):
         return object.__hash__(self)
 
 
-def _has_a_slope(op: Op, values: list[Array], out: Array) -> bool:
+def _is_differentiable(op: Op, values: list[Array], out: Array) -> bool:
     """Booleans and integers change only in jumps, so they need no gradient. What would get a wrong one is refused."""
+    if op.complex and out.dtype in FLOATS:  # The usual case.
+        return True
     if out.dtype not in FLOATS and out.dtype not in COMPLEX:
         if out.dtype.kind in "biu":
             return False

@@ -101,7 +101,7 @@ _ALWAYS_VIEWS = (index.getitem, index.last_diagonal, shape.transpose, shape.flip
 _AS_IN_NUMPY: dict[Op, Any] = {index.getitem: lambda x, index: x[index], shape.broadcast_to: np.broadcast_to}
 
 
-class Reading(Tensor):
+class ParameterSnapshot(Tensor):
     """What `t.data` and `t.grad` give, and the base of the views of a parameter or a buffer.
 
     It does not follow its owner, so what was read stays as it was. A write goes on to the owner, if that is unchanged.
@@ -119,13 +119,13 @@ class Reading(Tensor):
     def _is_outdated(self) -> bool:
         return self._current() is not self._storage
 
-    def _become(self, new: Any) -> None:
+    def _assign(self, new: Any) -> None:
         if self._is_outdated():
             raise GraphError(diagnose.OUTDATED_WRITE)
         if self._attribute:
             setattr(self._owner, self._attribute, new)
         else:
-            self._owner._become(new)
+            self._owner._assign(new)
         self._storage, self._node = self._current(), None if self._attribute else self._owner._node
 
 
@@ -137,10 +137,10 @@ class Detached(Tensor):
     def __init__(self, values: Array, node: Node | None, source: Tensor, reason: str) -> None:
         self._storage, self._node, self._source, self._reason = values, node, weakref.ref(source), reason
 
-    def _become(self, new: Any) -> None:
+    def _assign(self, new: Any) -> None:
         if self._source() is not None and not hasattr(self, "_leaf"):
             raise GraphError(self._reason)
-        super()._become(new)
+        super()._assign(new)
 
 
 class View(Tensor):
@@ -188,24 +188,24 @@ class View(Tensor):
         self._catch_up()
         self._last_node, self._has_graph, self._alias = node, False, Alias.SNAPSHOT
 
-    def _become(self, new: Any) -> None:
+    def _assign(self, new: Any) -> None:
         base, link = self._base, self._link
         if hasattr(self, "_leaf"):
-            return super()._become(new)
+            return super()._assign(new)
         if self._alias is not Alias.WRITABLE:
             raise GraphError(diagnose.ONE_ELEMENT if self._alias is Alias.SNAPSHOT else diagnose.READ_ONLY)
         if grad_on.get() and not self._has_graph and base._node is not None and base._node.parents:
             raise GraphError(diagnose.UNRECORDED_VIEW)
         if link.op is index.getitem and link.before is None:
-            base._become(index.setitem(base, new, **link.settings))
+            base._assign(index.setitem(base, new, **link.settings))
         else:
             flat = index.setitem(wrap(base._storage, base._node).reshape(-1), new, index=(link.positions(base.shape),))
-            base._become(flat.reshape(base.shape))
+            base._assign(flat.reshape(base.shape))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """A model's copy must not keep a view of the original's parameter."""
         base = self._base
-        if type(base) is not Reading or self._node is None or self.is_leaf or base._is_outdated():
+        if type(base) is not ParameterSnapshot or self._node is None or self.is_leaf or base._is_outdated():
             return super().__deepcopy__(memo)
         twin = deepcopy(base._owner, memo)
         with grad_mode(True):
@@ -216,7 +216,12 @@ class View(Tensor):
     def _is_outdated(self) -> bool:
         """Whether this stands for part of a parameter or a buffer, but has its values from before an update."""
         base = self._base
-        return type(base) is Reading and not base._attribute and base._is_outdated() and not hasattr(self, "_leaf")
+        return (
+            type(base) is ParameterSnapshot
+            and not base._attribute
+            and base._is_outdated()
+            and not hasattr(self, "_leaf")
+        )
 
 
 def result(op: Op, args: Sequence[Any], settings: Settings, out: Array, node: Node | None) -> Tensor:
@@ -234,11 +239,11 @@ def result(op: Op, args: Sequence[Any], settings: Settings, out: Array, node: No
     if type(source) is View and not hasattr(source, "_leaf"):
         base, before, inherited, has_graph = source._base, source._link, source._alias, source._has_graph
     else:
-        base = source if is_result(source) else Reading(source, source._storage, None)
+        base = source if is_result(source) else ParameterSnapshot(source, source._storage, None)
         before, inherited, has_graph = None, Alias.WRITABLE, True
     link = Link(op, settings, before)
     alias = _alias_of(link, inherited, base._storage, source.shape, out)
-    if inherited is Alias.SNAPSHOT and type(base) is Reading:
+    if inherited is Alias.SNAPSHOT and type(base) is ParameterSnapshot:
         alias = Alias.SNAPSHOT
     if alias is Alias.COPY:
         return wrap(out, node)
@@ -250,7 +255,7 @@ def result(op: Op, args: Sequence[Any], settings: Settings, out: Array, node: No
 def detached(tensor: Tensor) -> Tensor:
     """In PyTorch, a write to `w.detach()` changes w. We do not want that for a parameter, nor to drop the write."""
     source: Any = tensor
-    while type(source) in (View, Reading) and not hasattr(source, "_leaf"):
+    while type(source) in (View, ParameterSnapshot) and not hasattr(source, "_leaf"):
         source = source._base if type(source) is View else source._owner
     if is_result(source):
         return wrap(tensor._storage)
@@ -260,7 +265,7 @@ def detached(tensor: Tensor) -> Tensor:
 def base_of(tensor: Any) -> Any:
     """The Tensor that a write to this one changes."""
     base = tensor._base if type(tensor) is View else tensor
-    return base._owner if type(base) is Reading and base._attribute != "grad" else base
+    return base._owner if type(base) is ParameterSnapshot and base._attribute != "grad" else base
 
 
 def share_a_base(target: Any, value: Any) -> bool:
@@ -274,8 +279,8 @@ def is_result(tensor: Any) -> bool:
 
 def public_type(tensor: Any) -> Any:
     """To users, the classes in this file are all just Tensor."""
-    return Tensor if type(tensor) in (View, Reading, Detached) else usual_type(tensor)
+    return Tensor if type(tensor) in (View, ParameterSnapshot, Detached) else usual_type(tensor)
 
 
 # Python's own errors name an object's class, and to users these are all just Tensors.
-Reading.__name__ = Detached.__name__ = View.__name__ = "Tensor"
+ParameterSnapshot.__name__ = Detached.__name__ = View.__name__ = "Tensor"

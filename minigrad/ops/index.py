@@ -23,7 +23,7 @@ _BASIC = frozenset([int, slice, type(None), type(Ellipsis)])
 SHORT_SORT = 32
 
 
-class Piece:
+class SparseGradient:
     """A gradient that is zero outside `index`."""
 
     __slots__ = ("index", "values")
@@ -32,18 +32,18 @@ class Piece:
         self.index, self.values = index, values
 
 
-class Pieces:
+class SparseGradientSum:
     """A sum of gradients, some of which are pieces. Those are kept apart, so that they can share one array of zeros."""
 
     __slots__ = ("others", "pieces", "shape")
 
-    def __init__(self, piece: Piece, shape: Shape) -> None:
+    def __init__(self, piece: SparseGradient, shape: Shape) -> None:
         self.pieces, self.shape = [piece], shape
         self.others: Array = None
 
-    def __add__(self, other: Any) -> "Pieces":
+    def __add__(self, other: Any) -> "SparseGradientSum":
         """Only a backward pass holds these, so this may change one in place. It adds one new piece at a time."""
-        if type(other) is Pieces:
+        if type(other) is SparseGradientSum:
             other.pieces += self.pieces
             return other
         self.others = other if self.others is None else self.others + other
@@ -69,7 +69,7 @@ def masked(x: Array, *, index: Index) -> Array:
 
 
 for _op in (getitem, masked):
-    _op.defvjp(lambda g, out, x, *, index: Piece(index, g))
+    _op.defvjp(lambda g, out, x, *, index: SparseGradient(index, g))
 
 
 def as_index(index: Any) -> Index:
@@ -196,7 +196,9 @@ def in_order(x: Array, *, axis: int, kind: str | None) -> Array:
     return np.sort(x, axis)
 
 
-in_order.defvjp(lambda g, out, x, *, axis, kind: Piece(along_axis(x.shape, np.argsort(plain(x), axis, kind), axis), g))
+in_order.defvjp(
+    lambda g, out, x, *, axis, kind: SparseGradient(along_axis(x.shape, np.argsort(plain(x), axis, kind), axis), g)
+)
 
 
 @implements(np.sort)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.arrays import Array, Function
-from minigrad.ops.index import Index, Pieces, setitem
+from minigrad.ops.index import Index, SparseGradientSum, setitem
 from minigrad.ops.op import Op, op
 from minigrad.ops.operand import plain
 from minigrad.ops.stand_in import StandIn
@@ -54,8 +54,8 @@ def output(outputs: Outputs, *, position: int) -> Array:
 
 
 def _output_rule(g: Array, out: Array, outputs: Outputs, *, position: int) -> Outputs:
-    indices = [piece.index for piece in g.pieces] if type(g) is Pieces and g.others is None else [(...,)]
-    whole = g.put_together() if type(g) is Pieces else g
+    indices = [piece.index for piece in g.pieces] if type(g) is SparseGradientSum and g.others is None else [(...,)]
+    whole = g.put_together() if type(g) is SparseGradientSum else g
     return Outputs({position: whole}, outputs.dtype, [(position, index) for index in indices])
 
 

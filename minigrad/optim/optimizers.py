@@ -10,7 +10,7 @@ from minigrad import settings
 from minigrad.arrays import Array, Shape
 from minigrad.autograd import Tensor
 from minigrad.errors import SettingError
-from minigrad.optim import joined, updates
+from minigrad.optim import updates
 from minigrad.optim.optimizer import Optimizer
 from minigrad.optim.updates import Job, State
 
@@ -20,7 +20,7 @@ class _BuiltIn(Optimizer):
 
     def _updated(self, jobs: list[Job]) -> list[tuple[Array, State]]:
         update, options = self.update, self.settings
-        return joined.updated(update, jobs, options) or [update(*job, **options) for job in jobs]
+        return [update(*job, **options) for job in jobs]
 
     def _misfits(self, state: State, shape: Shape) -> list[str]:
         return [name for name, value in state.items() if name != "step" and np.shape(value) != shape]

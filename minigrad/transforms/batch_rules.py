@@ -12,15 +12,12 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from minigrad import tree
 from minigrad.arrays import Array, F, Function, Shape
-from minigrad.ops import assemble, elementwise, guard, index, linalg, queries, shape, windows
+from minigrad.ops import assemble, elementwise, guard, index, linalg, shape, windows
 from minigrad.ops.registry import NUMPY_FUNCTIONS
 from minigrad.ops.science import grids, matrices
 from minigrad.ops.sums import total
 from minigrad.transforms import facade
-from minigrad.transforms.batched import Batched, Levels, aligned, filled, levels_of, sizes
-
-# A rule gets the function, and then the call's own arguments.
-RULES: dict[Any, Function] = {}
+from minigrad.transforms.batched import RULES, Batched, Levels, advanced, aligned, filled, levels_of, sizes
 
 
 def rule(*functions: Any) -> Callable[[F], F]:
@@ -31,16 +28,7 @@ def rule(*functions: Any) -> Callable[[F], F]:
     return register
 
 
-def rule_for(function: Function) -> Function | None:
-    if function in RULES:
-        return RULES[function]
-    if isinstance(function, np.ufunc):
-        return None if function.signature else _elementwise
-    if isinstance(getattr(function, "__self__", None), np.ufunc):
-        return _ufunc_reduce if function.__name__ == "reduce" else None
-    return _as_on_tensors if guard.is_ours(NUMPY_FUNCTIONS.get(function)) and function not in queries.QUERIES else None
-
-
+@rule("any composed function")
 def _as_on_tensors(function: Function, *args: Any, **options: Any) -> Any:
     """Most of NumPy, such as einsum, has been composed from a few ops already."""
     return NUMPY_FUNCTIONS[function](*args, **options)
@@ -56,7 +44,15 @@ def _view(values: Array, x: Batched, levels: Levels | None = None) -> Batched:
 
 
 @rule(
-    *facade.OPERATORS, facade.astype, elementwise.keep.forward, np.clip, np.round, np.isclose, np.isposinf, np.isneginf
+    "any ufunc",
+    *facade.OPERATORS,
+    facade.astype,
+    elementwise.keep.forward,
+    np.clip,
+    np.round,
+    np.isclose,
+    np.isposinf,
+    np.isneginf,
 )
 def _elementwise(function: Function, *args: Any, **options: Any) -> Any:
     given = (*args, *options.values())
@@ -148,6 +144,7 @@ def _reduce(function: Function, a: Batched, axis: Any = None, *rest: Any, **opti
     return Batched(function(a.values, _axes(a, axis), *rest, **options), a.levels)
 
 
+@rule("any ufunc.reduce")
 def _ufunc_reduce(function: Function, a: Batched, axis: Any = 0, **options: Any) -> Any:
     return _reduce(function, a, axis, **options)
 
@@ -244,14 +241,6 @@ def _folded(function: Function, patches: Batched, *, window: windows.Window, len
 
 
 # Indexing. The batch axes are indexed too, so that each example uses its own indices on its own values.
-
-
-def advanced(parts: index.Index, ndim: int) -> tuple[list[Any], int, int]:
-    """The index with positions for its masks, where its arrays' axes start in the result, and how many they are."""
-    if any(index.has_mask((part,)) and (levels_of(part) or not part.ndim) for part in parts):
-        raise ValueError
-    flat = [each for part in parts for each in (part.nonzero() if index.has_mask((part,)) else [part])]
-    return flat, index.where_arrays_go(flat, ndim), max(map(_ndim, flat))
 
 
 def _whole_index(parts: index.Index, ndim: int, lead: Shape, levels: Levels) -> tuple[index.Index, Function, Function]:

@@ -16,12 +16,17 @@ from minigrad.errors import GraphError, ShapeError, UnknownValueError
 from minigrad.ops import guard, index, shape
 from minigrad.ops.op import op
 from minigrad.ops.operand import Operand, plain
+from minigrad.ops.queries import QUERIES
+from minigrad.ops.registry import NUMPY_FUNCTIONS
 from minigrad.ops.stand_in import StandIn, holds, uses_stand_ins
 from minigrad.ops.sums import total
 from minigrad.threads import ThreadVar
 from minigrad.transforms.facade import WRITE_ADVICE, ArrayFacade
 
 _births = itertools.count()
+
+# How each call runs on a whole batch. batch_rules.py fills it. A rule gets the function, and then the call's arguments.
+RULES: dict[Function | str, Function] = {}
 
 
 class Level:
@@ -80,7 +85,7 @@ class Batched(ArrayFacade):
 
     def handle(self, function: Function, args: Sequence[Any], options: Settings) -> Any:
         try:
-            if (rule := batch_rules.rule_for(function)) is not None:
+            if (rule := _rule_for(function)) is not None:
                 # A rule covers the usual calls. For any other, and for a mistake, one example gives NumPy's own answer.
                 with contextlib.suppress(TypeError, ValueError, IndexError, AttributeError):
                     return rule(function, *args, **options)
@@ -98,7 +103,7 @@ class Batched(ArrayFacade):
             level.errors = [each for each in level.errors if not _is_part_of(each, error)]
         is_ours = guard.is_ours(function) and not isinstance(function, guard.Guarded)
         is_partly_shared = any(hasattr(arg, "shape") and not levels_of(arg) for arg in args)
-        if is_ours and is_partly_shared and function not in batch_rules.RULES:
+        if is_ours and is_partly_shared and function not in RULES:
             # It may only have added a batch into an array of its own.
             return guard.call(function, [self.for_each_example(arg) for arg in args], options)
         return self.handle(function, args, options)
@@ -137,11 +142,22 @@ class Batched(ArrayFacade):
         """Inside vmap each example has a gradient of its own. Once it has returned, a shared input gets their sum."""
         for level in self.levels:
             if level not in open_levels.get() and level not in levels_of(value):
-                if type(share) is index.Piece:
+                if type(share) is index.SparseGradient:
                     share = _piece_of_all(share, level, value.ndim)
                 elif level in levels_of(share):
                     share = sum_of_examples(share, level=level)
         return share
+
+
+def _rule_for(function: Function) -> Function | None:
+    if function in RULES:
+        return RULES[function]
+    if isinstance(function, np.ufunc):
+        return None if function.signature else RULES["any ufunc"]
+    if isinstance(getattr(function, "__self__", None), np.ufunc):
+        return RULES["any ufunc.reduce"] if function.__name__ == "reduce" else None
+    is_composed = guard.is_ours(NUMPY_FUNCTIONS.get(function)) and function not in QUERIES
+    return RULES["any composed function"] if is_composed else None
 
 
 def _is_part_of(earlier: Exception, error: Exception) -> bool:
@@ -238,17 +254,25 @@ def moved(x: Array, source: int, destination: int) -> Array:
     return x if source == destination else shape.moveaxis(x, source, destination)
 
 
-def _piece_of_all(piece: index.Piece, level: Level, ndim: int) -> index.Piece:
+def advanced(parts: index.Index, ndim: int) -> tuple[list[Any], int, int]:
+    """The index with positions for its masks, where its arrays' axes start in the result, and how many they are."""
+    if any(index.has_mask((part,)) and (levels_of(part) or not part.ndim) for part in parts):
+        raise ValueError
+    flat = [each for part in parts for each in (part.nonzero() if index.has_mask((part,)) else [part])]
+    return flat, index.where_arrays_go(flat, ndim), max(getattr(each, "ndim", 0) for each in flat)
+
+
+def _piece_of_all(piece: index.SparseGradient, level: Level, ndim: int) -> index.SparseGradient:
     """One piece for all the examples. Its size is that of their values, however large the array that they index."""
     if level not in levels_of(*piece.index):
         is_batched = level in levels_of(piece.values)
-        return index.Piece(piece.index, sum_of_examples(piece.values, level=level)) if is_batched else piece
-    parts, start, rank = batch_rules.advanced(piece.index, ndim)
+        return index.SparseGradient(piece.index, sum_of_examples(piece.values, level=level)) if is_batched else piece
+    parts, start, rank = advanced(piece.index, ndim)
 
     def of_all(part: Any) -> Any:
         return expose(part[(None,) * (rank - part.ndim)], level=level) if level in levels_of(part) else part
 
-    return index.Piece(tuple(map(of_all, parts)), moved(expose(piece.values, level=level), 0, start))
+    return index.SparseGradient(tuple(map(of_all, parts)), moved(expose(piece.values, level=level), 0, start))
 
 
 def one_by_one(level: Level, function: Function, args: Sequence[Any], options: Settings) -> Any:
@@ -274,6 +298,3 @@ def one_by_one(level: Level, function: Function, args: Sequence[Any], options: S
 
     columns = zip(*map(tree.leaves, results))
     return tree.refilled(results[0], [joined(*parts) for parts in columns if parts[0] is not None])
-
-
-from minigrad.transforms import batch_rules  # noqa: E402  (The rules are written with all of the above.)

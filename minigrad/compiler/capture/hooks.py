@@ -59,7 +59,7 @@ def release(owner: object) -> list[str]:
     return assigned
 
 
-def unheard(function: Callable[..., Any], *args: Any) -> Any:
+def without_hooks(function: Callable[..., Any], *args: Any) -> Any:
     """Call a function while objects behave as they do for other threads."""
     context = copy_context()  # Python itself switches back from it, so not even Ctrl-C can leave the listener off.
     context.run(listener.set, None)
@@ -89,7 +89,7 @@ def _lookup_hook(kind: Any, own: Any) -> Callable[[Any, str], Any]:
     def __getattribute__(instance: Any, name: str) -> Any:
         if (listening := listener.get()) is not None:
             # Any module may be watched, even `sys`. So look nothing up in one until the listener is off.
-            unheard(listening.on_lookup, instance, name, _getframe(1))
+            without_hooks(listening.on_lookup, instance, name, _getframe(1))
         return super(kind, instance).__getattribute__(name) if own is ABSENT else own(instance, name)
 
     return __getattribute__
@@ -109,7 +109,7 @@ class _AttributeHook:
 
     def _reported(self) -> Any:
         if (listening := listener.get()) is not None:
-            unheard(listening.on_class_lookup, self.kind, self.name, self.value)
+            without_hooks(listening.on_class_lookup, self.kind, self.name, self.value)
         return self.value
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:

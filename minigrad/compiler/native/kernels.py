@@ -22,7 +22,7 @@ from minigrad.compiler.program import Variable
 # LLVM takes more than proportionally longer over a longer function, so a long kernel is cut into several.
 _TASKS_IN_A_FUNCTION = 400
 # About how many operations a loop does before it looks for Ctrl-C: a few milliseconds' worth.
-_WORK_BETWEEN_BREATHS = 1 << 24
+_WORK_BETWEEN_SIGNAL_CHECKS = 1 << 24
 
 
 def build(groups: Sequence[Group], memory: Memory) -> tuple[Function, list[Variable]]:
@@ -113,11 +113,11 @@ class _Writer:
         loop = group.tasks[0]
         is_fixed = type(loop.length) is int
         length = code.constant(loop.length, INDEX) if is_fixed else code.load(locate(loop.length), INDEX)
-        turns = max(1, _WORK_BETWEEN_BREATHS // max(1, sum(map(_work, group.body))))
+        turns = max(1, _WORK_BETWEEN_SIGNAL_CHECKS // max(1, sum(map(_work, group.body))))
         with code.loop(length) as turn:
             code.store(locate(loop.counter), length - 1 - turn if loop.is_reversed else turn)
             self._block(code, group.body, locate)
             if not is_fixed or loop.length > turns:
-                self.declarations["breathe"] = machine.BREATHE
+                self.declarations["check_signals"] = machine.CHECK_SIGNALS
                 with code.unless(((turn + 1) & (2 ** int(math.log2(turns)) - 1)).differs(0)):
-                    code.require_call("breathe", "")
+                    code.require_call("check_signals", "")

@@ -49,7 +49,7 @@ _PYTHON = {
 }
 
 # A long loop calls this now and then. It gives other threads a turn, and returns false after Ctrl-C.
-BREATHE = """define internal i1 @breathe() noinline nounwind cold {
+CHECK_SIGNALS = """define internal i1 @check_signals() noinline nounwind cold {
 %thread = call ptr @PyEval_SaveThread()
 call void @PyEval_RestoreThread(ptr %thread)
 %status = call i32 @PyErr_CheckSignals()

@@ -111,7 +111,7 @@ class Overlay:
         if owner is None:
             return real(instance)
         if name not in owner.values:
-            value = hooks.unheard(lambda: self._first_read(owner, name, real(instance)))
+            value = hooks.without_hooks(lambda: self._first_read(owner, name, real(instance)))
             owner.values[name], owner.as_read[name] = value, tree.mapped(symbolic, value)
         return owner.values[name]
 
@@ -331,7 +331,7 @@ class Inputs:
     def _table(self, value: Any, expression: str, path: str) -> Table:
         def labels() -> Any:
             """They are guarded only once a model has asked for them."""
-            found = hooks.unheard(labels_of, value)
+            found = hooks.without_hooks(labels_of, value)
             self.require(f"{self.names.name(labels_of)}({expression}) == {self.names.name(found)}", f"{path}'s columns")
             return found
 

@@ -98,7 +98,7 @@ class LoopTracer:
             for instruction in trace.instructions[mark:]:
                 instruction.is_abandoned = True
 
-    def _assign(self, values: Sequence[Any]) -> None:
+    def _give_values(self, values: Sequence[Any]) -> None:
         """Give each group of slots its value."""
         by_slot = {slot: value for group, value in zip(self.groups, values) for slot in group}
         for instance, name, old in self.attributes:
@@ -112,7 +112,7 @@ class LoopTracer:
             carry = [_placeholder(trace, leaf, False, is_recorded) for leaf in self.carry]
             xs = [_placeholder(trace, x, True, is_recorded and x.requires_grad) for x in self.xs]
             state = [_placeholder(trace, each, False, False) for each in self.starts]
-            self._assign(list(map(plain, state)))
+            self._give_values(list(map(plain, state)))
             new, ys = _stepped(trace, self.step, carry, xs)
             attributes = list(log.before.values())
             after = [(instance, name, getattr(instance, name)) for instance, name, _ in attributes]
@@ -155,7 +155,7 @@ class LoopTracer:
         else:
             captured = _prepare_for_gradients(body, given)
             results = list(map(as_tensor, _looped(body, [*given, *captured], length, is_reversed=False)))
-        self._assign(list(map(plain, results[count : len(body.carry)])))
+        self._give_values(list(map(plain, results[count : len(body.carry)])))
         return [*results[:count], *results[len(body.carry) :]]
 
 
@@ -184,8 +184,8 @@ def _stepped(trace: Trace, step: Function, carry: list[Tensor], xs: list[Tensor]
 
 def python_state(root: Any) -> list[Seen]:
     """Enough to tell whether any of the Python objects that it can reach has changed."""
-    found = hooks.unheard(list, reachable(root, hooks.attributes_of))
-    return hooks.unheard(list, (Seen(each, symbolic(every_value(each))) for each in found))  # type: ignore[no-any-return]
+    found = hooks.without_hooks(list, reachable(root, hooks.attributes_of))
+    return hooks.without_hooks(list, (Seen(each, symbolic(every_value(each))) for each in found))  # type: ignore[no-any-return]
 
 
 def _placeholder(trace: Trace, like: Array, is_stacked: bool, requires_grad: bool) -> Tensor:

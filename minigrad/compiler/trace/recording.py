@@ -142,7 +142,7 @@ class _Session:
 
     def call_users_code(self, guarded: Guarded, args: Sequence[Any], settings: Settings) -> Any:
         """One that cannot be traced is called afresh on each replay, so nothing inside it needs a guard."""
-        function = hooks.unheard(getattr, guarded, "function")
+        function = hooks.without_hooks(getattr, guarded, "function")
         if tree.leaves(args, Operand):  # A rule that is differentiated again must be traced.
             return guarded.run(args, settings)
         if function in self.choices.untraceable:

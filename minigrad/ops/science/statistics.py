@@ -8,7 +8,7 @@ import numpy as np
 from minigrad.arrays import Array, Axis
 from minigrad.errors import DataError, ShapeError, UnsupportedError
 from minigrad.ops.elementwise import cast, keep
-from minigrad.ops.index import Piece, along_axis, scatter_add, take_along_axis
+from minigrad.ops.index import SparseGradient, along_axis, scatter_add, take_along_axis
 from minigrad.ops.op import op
 from minigrad.ops.operand import as_array, plain
 from minigrad.ops.reduce import across, axes_of, count
@@ -118,10 +118,10 @@ def partition(x: Array, *, kth: Any, axis: int) -> Array:
     return np.partition(x, kth, axis)
 
 
-def _partition_rule(g: Array, out: Array, x: Array, *, kth: Any, axis: int) -> Piece:
+def _partition_rule(g: Array, out: Array, x: Array, *, kth: Any, axis: int) -> SparseGradient:
     """The smallest value in the result is the smallest in `x`, and so on."""
     in_order = take_along_axis(g, np.argsort(plain(out), axis), axis)
-    return Piece(along_axis(x.shape, np.argsort(plain(x), axis), axis), in_order)
+    return SparseGradient(along_axis(x.shape, np.argsort(plain(x), axis), axis), in_order)
 
 
 partition.defvjp(_partition_rule)
