@@ -11,6 +11,7 @@ import minigrad.nn.functional as F
 from minigrad import nn, optim, tree
 
 torch = pytest.importorskip("torch")
+torch.set_num_threads(1)  # On a busy machine, its threads spend a hundred times the work in waiting for each other.
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 small, flags, seeds = st.integers(1, 3), st.booleans(), st.integers(0, 999)
