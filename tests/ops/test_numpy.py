@@ -37,6 +37,7 @@ def test_the_value_shape_and_dtype_are_numpys(name, data):
         assert all(t.grad is None or not t.grad.any() for t in tensors if isinstance(t, mg.Tensor))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize(("order", "examples"), [(1, 12), pytest.param(2, 30, marks=pytest.mark.sweep)])
 def test_derivatives(name, order, examples, seed):
