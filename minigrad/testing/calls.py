@@ -1,6 +1,6 @@
 """Calling what is being checked: its arguments going in, and its outputs coming back as one Tensor."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,12 +16,12 @@ from minigrad.randomness import drawing_from
 
 
 class Arguments:
-    """One call's arguments, with floats as float64. Those are differentiated, but for the `constants`."""
+    """One call's arguments, with floats as float64. The floats at `positions` are differentiated."""
 
-    def __init__(self, declared: list[str], values: Sequence[Any], constants: Collection[int] = ()) -> None:
+    def __init__(self, declared: list[str], values: Sequence[Any], positions: Sequence[int]) -> None:
         self.names = (declared + [f"args[{i}]" for i in range(len(values))])[: len(values)]
         self.values = [_as_float64(value) for value in values]
-        self.moving = [i for i, value in enumerate(self.values) if is_float(value) and i not in constants]
+        self.moving = [i for i in positions if is_float(self.values[i])]
         self.arrays = {self.names[i]: self.values[i] for i in self.moving}
 
     def replaced(self, moved: Sequence[Any]) -> list[Any]:

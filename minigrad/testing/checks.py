@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from hypothesis import strategies as st
 
 from minigrad.arrays import Function, Settings
@@ -12,15 +13,18 @@ from minigrad.testing import strategies
 from minigrad.testing.borrowing import Borrowed
 from minigrad.testing.search import BATCH_SIZES, Search
 from minigrad.testing.subject import Subject
+from minigrad.testing.verdict import Judge
 
 
 def check_gradients(
     function: Function,
     *inputs: Any,
+    argnums: int | Sequence[int] | None = None,
     settings: Settings | None = None,
     order: int = 1,
     oracle: Function | None = None,
     rtol: float = 0.0,
+    dtype: Any = np.float32,
     seed: int = 0,
     examples: int = 150,
 ) -> None:
@@ -28,15 +32,17 @@ def check_gradients(
 
     inputs: nothing, to generate an array for each positional parameter; or for each one a strategy, a shape
         or a fixed value; or one strategy that draws all the arguments as a tuple. Floats are differentiated.
+    argnums: check only the inputs at these positions. Each must have a gradient, so a rule of None fails.
     settings: a value or a strategy for keyword arguments. Those left out are tried at their defaults and near them.
     order: check derivatives up to this order.
     oracle: compare with this formula instead. It takes the same arguments, as arrays, and returns the
-        gradient of the sum of the output: one array, or a tuple with one for each float argument.
+        gradient of the sum of the output: one array, or a tuple with one for each input that is checked.
     rtol: the relative error to allow, for a function that iterates to a tolerance.
+    dtype: np.float64 leaves out the checks in float32, for overflow and for promotion.
     """
     __tracebackhide__ = True
     with Borrowed() as borrowed:
-        subject = Subject(function, borrowed, False, oracle, settings or {})
+        subject = Subject(function, borrowed, False, oracle, settings or {}, argnums)
         count = len(subject.required)
         if not inputs and not count:
             raise SettingError(
@@ -44,7 +50,7 @@ def check_gradients(
             )
         given = inputs or [strategies._any_arguments(count, getattr(function, "broadcasts", True))]
         given = [strategies.arrays(x) if _is_shape(x) else x for x in given]
-        search = Search(subject, settings or {}, order, rtol, guesses_shapes=not inputs)
+        search = Search(subject, settings or {}, Judge(order, rtol, dtype, guesses_shapes=not inputs))
         search.run(lambda batch: _arguments(given, count), seed, examples)
 
 
@@ -54,13 +60,14 @@ def check_module(
     settings: Settings | None = None,
     order: int = 1,
     rtol: float = 0.0,
+    dtype: Any = np.float32,
     seed: int = 0,
     examples: int = 40,
 ) -> None:
     """Raise AssertionError unless the gradients of a module's inputs and of every parameter are right.
 
     inputs: for each argument of `forward`, the shape of one example, a strategy for a batch, or a fixed batch.
-    settings: as for `check_gradients`. A module's float attributes count too.
+    The options are those of `check_gradients`. A module's float attributes count as settings too.
 
     It checks both modes and several batch sizes in float64, and leaves the module as it was.
     """
@@ -70,7 +77,7 @@ def check_module(
     with Borrowed() as borrowed:
         subject = Subject(module, borrowed, True, None, settings or {})
         sizes = BATCH_SIZES if all(map(_is_shape, inputs)) else None
-        search = Search(subject, settings or {}, order, rtol, batch_sizes=sizes)
+        search = Search(subject, settings or {}, Judge(order, rtol, dtype), sizes)
         search.run(lambda batch: _arguments(inputs, len(subject.required), batch), seed, examples)
 
 

@@ -168,16 +168,21 @@ def compare_with_oracle(point: Point, expected: list[Array]) -> set[int]:
         _require(uniform, position, scale * wanted)
 
     # A formula for the sum cannot see a rule that mixes up the elements of its upstream gradient.
-    try:
-        is_the_slope = len(Comparison(uniform).run(look_beside=False).confirmed) == len(expected)
-    except Mismatch:  # The formula is not the slope, on purpose: a straight-through gradient, say.
-        is_the_slope = False
-    for position, wanted in enumerate(expected):
-        if _is_elementwise(point, position):
-            _require(point, position, point.upstream * wanted)
-    if is_the_slope and any(map(np.any, expected)):
-        Comparison(point).run()
+    elementwise = [position for position in range(len(expected)) if _is_elementwise(point, position)]
+    for position in elementwise:
+        _require(point, position, point.upstream * expected[position])
+    if len(elementwise) < len(expected) and any(map(np.any, expected)) and _is_the_slope(uniform):
+        Comparison(point).run(look_beside=False)  # Beside this point, the formula may not be the slope.
     return {position for position, wanted in enumerate(expected) if np.isfinite(wanted).any()}
+
+
+def _is_the_slope(point: Point) -> bool:
+    """A straight-through gradient is not the slope, on purpose, though it can equal the slope in some places."""
+    try:
+        comparison = Comparison(point).run(look_beside=False)
+    except Mismatch:
+        return False
+    return not comparison.at_kink and len(comparison.confirmed) == len(point.inputs)
 
 
 def _require(point: Point, position: int, wanted: Array) -> None:

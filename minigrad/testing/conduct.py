@@ -1,6 +1,5 @@
 """The faults that slopes in float64 do not show."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,7 +14,6 @@ from minigrad.loans import usual_type
 from minigrad.nn.module import Module
 from minigrad.ops import plain
 from minigrad.ops.elementwise import astype
-from minigrad.ops.outputs import Outputs, parts_of
 from minigrad.randomness import drawing_from, generator
 from minigrad.testing.calls import as_real_call, declared_op, is_float, joined, waves
 from minigrad.testing.point import Point
@@ -24,12 +22,14 @@ from minigrad.transforms import grad, vmap
 
 # Far from float32's limits, so that a sound formula has no excuse.
 _ORDINARY = 1e15
+_WITHOUT_FLOAT32 = "if it need not work in float32, pass dtype=np.float64"
 _SINGLE, _DOUBLE = (np.float32, np.complex64), {np.dtype(np.float64), np.dtype(np.complex128)}
 
 
 class Fault(NamedTuple):
     headline: str
     cause: str = ""
+    advice: str = ""
 
 
 def impurity(point: Point) -> Fault | None:
@@ -97,41 +97,30 @@ def _in_float32(point: Point) -> Point:
 
 
 def promotion(point: Point) -> Fault | None:
+    """Only a forward function can promote. The engine casts what a rule returns back to its input's dtype."""
     try:
         nodes = _in_float32(point).nodes()
     except Exception:
         return None
-    culprit = next((words for node in nodes for words in _promotions(node)), None) or _hidden_promotion(nodes)
-    cause = f"{culprit}. Look for a NumPy float64 scalar, an integer array, or a mask times a Python float"
-    return None if culprit is None else Fault("gradient promotes float32", cause)
+    for node in nodes:
+        is_given_float32 = all(x.dtype in (*_SINGLE, np.bool_) for x in node.inputs if hasattr(x, "dtype"))
+        if is_given_float32 and not node.op.built_in and node.out.dtype not in _SINGLE:
+            return _promoted_by(node.op.name)
+    return _hidden_promotion(nodes)
 
 
-def _hidden_promotion(nodes: list[Node]) -> str | None:
+def _hidden_promotion(nodes: list[Node]) -> Fault | None:
     """A layer casts its input back to float32, which would hide a promotion before it. An `astype` is deliberate."""
     if any(node.op is astype and node.out.dtype in _SINGLE for node in nodes):
         for node in (node for node in nodes if node.op is not astype and node.out.dtype in _DOUBLE):
             if any(parent and x.dtype in _SINGLE for parent, x in zip(node.parents, node.inputs)):
-                return f"{node.op.name} turns float32 into float64"
+                return _promoted_by(node.op.name)
     return None
 
 
-def _promotions(node: Node) -> Iterator[str]:
-    """The engine casts gradients back, so this calls the rules itself."""
-    op, arrays = node.op, [x for x in node.inputs if hasattr(x, "dtype")]
-    if node.out.dtype not in _SINGLE:
-        if not op.built_in and all(x.dtype in (*_SINGLE, np.bool_) for x in arrays):
-            yield f"{op.name} returns {node.out.dtype} for float32 inputs"
-        return
-    ones = [np.ones(part.shape, part.dtype) for part in parts_of(node.out)]
-    arguments = (Outputs(dict(enumerate(ones))) if type(node.out) is Outputs else ones[0], node.out, *node.inputs)
-    try:
-        each = (parent and rule and rule(*arguments, **node.settings) for parent, rule in zip(node.parents, op.rules))
-        shares = op.joint_rule(*arguments, **node.settings) if op.joint_rule else list(each)
-    except KinkError:  # From an output that the function does not use, such as ambiguous eigenvectors.
-        return
-    for position, (share, parent) in enumerate(zip(shares, node.parents)):
-        if parent and getattr(getattr(share, "values", share), "dtype", None) in _DOUBLE:
-            yield f"the rule for input {position} of {op.name} returns float64 for float32 inputs"
+def _promoted_by(name: str) -> Fault:
+    cause = f"{name} uses a float64 array, a NumPy scalar such as np.sqrt(2), or a mask times a Python float"
+    return Fault("forward pass promotes float32 to float64", cause, _WITHOUT_FLOAT32)
 
 
 def float32_breakdown(point: Point) -> tuple[Fault | None, bool]:
@@ -140,21 +129,27 @@ def float32_breakdown(point: Point) -> tuple[Fault | None, bool]:
     try:
         with np.errstate(over="call", call=lambda *event: overflows.append(event)):
             value = single.centre
-        part = "result" if not np.isfinite(value).all() else "gradient"
+    except Exception:  # A forward function may refuse float32. If it does not, its rules must take float32 too.
+        return None, False
+    part = "result" if not np.isfinite(value).all() else "gradient"
+    double = replace(point, inputs=[x.astype(float) for x in single.inputs])
+    try:
         if part == "gradient" and all(np.isfinite(g).all() for g in single.dense_autograd()):
             return None, False
-        double = replace(point, inputs=[x.astype(float) for x in single.inputs])
+    except KinkError:
+        return None, False
+    try:
         results = [double.centre] if part == "result" else [double.centre, *double.dense_autograd()]
     except Exception:
         return None, False
     if not all((abs(x) < _ORDINARY).all() for x in results):
         return None, False
     cause = "an overflow, or a limit that float32 cannot hold: exp overflows from 89 on, and 1 - 1e-8 rounds to 1"
-    fault = Fault(f"{part} is NaN or infinite in float32, though ordinary in float64", cause)
+    fault = Fault(f"{part} is NaN or infinite in float32, though ordinary in float64", cause, _WITHOUT_FLOAT32)
     return fault, part == "gradient" and bool(overflows)
 
 
-def whole_fault(case: Case, point: Point) -> Fault | None:
+def whole_fault(case: Case, point: Point, dtype: Any) -> Fault | None:
     """The faults of a function or a module as it is really used."""
     module = case.subject.module
     if (fault := vmap_fault(point)) or module is None:
@@ -164,11 +159,11 @@ def whole_fault(case: Case, point: Point) -> Fault | None:
             if usual_type(value) is Tensor and value.requires_grad and value.is_leaf:
                 problem = "requires a gradient, but is never trained or saved"
                 return Fault(f"attribute {key} {problem}. Make it an nn.Parameter")
-    case.subject.borrowed.reset(np.float32, case.state)
-    outs = tree.leaves(module(*_arguments(case, np.float32), **case.keywords), Tensor)
-    if case.subject.has_float32_parameters and any(out.dtype == np.float64 for out in outs):
-        cause = "a NumPy scalar, such as np.sqrt(n), or a float64 array"
-        return Fault("forward pass promotes float32 to float64", cause)
+    if dtype == np.float32:
+        case.subject.borrowed.reset(np.float32, case.state)
+        outs = tree.leaves(module(*_arguments(case, np.float32), **case.keywords), Tensor)
+        if case.subject.has_float32_parameters and any(out.dtype == np.float64 for out in outs):
+            return _promoted_by(case.subject.name)
     return _compiled_fault(case, module)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from minigrad.arrays import Array
 from minigrad.testing.compare import Comparison, Mismatch, defined, numeric_gradient
 from minigrad.testing.subject import name_of
-from minigrad.testing.verdict import Failure
+from minigrad.testing.verdict import Failure, Judge
 
 
 def source(value: Any) -> str:
@@ -25,7 +25,7 @@ def size(failure: Failure) -> tuple[int, int]:
     return sum(x.size for x in arrays), sum(len(source(x)) for x in arrays)
 
 
-def of(failure: Failure, others: Sequence[Failure], order: int, rtol: float) -> str:
+def of(failure: Failure, others: Sequence[Failure], judge: Judge) -> str:
     """`others` are the failures met before shrinking, where patterns are easier to see."""
     case, details, inputs = failure.case, failure.details, list(failure.case.inputs.values())
     subject, variation = case.subject, case.variation
@@ -33,18 +33,22 @@ def of(failure: Failure, others: Sequence[Failure], order: int, rtol: float) -> 
         inputs = list(mismatch.point.inputs[: len(inputs)])
         alike = [each.mismatch for each in others if each.mismatch and each.headline == failure.headline]
         cause = failure.cause or _likely_cause(mismatch, [each for each in alike if each.position == mismatch.position])
-        details = _described(mismatch, [*case.inputs, *["upstream"] * order][mismatch.position])
+        details = _described(mismatch, [*case.inputs, *["upstream"] * judge.order][mismatch.position])
         details += [f"likely cause: {cause}"] if cause else []
 
     code = [source(value) for value in case.arguments.replaced(inputs)]
     given = [f"input:    {name} = {_shortened(text)}" for name, text in zip(case.arguments.names, code)]
+    shown = dict(zip(case.inputs, inputs))
+    given += [f"input:    {name} = {_shortened(source(shown[name]))}" for name in case.imaginary]
     given += [f"setting:  {name} = {value!r}" for name, value in case.settings.items()]
     if subject.module is not None:
         moved = ", buffers and parameters moved" if variation.moves_state else ""
         given.append(f"mode:     {'train' if variation.training else 'eval'}{moved}")
     code = [f"st.just({text})" if text.startswith("(") else text for text in code]
-    options = {"settings": case.settings, "order": order > 1 and order, "rtol": rtol}
+    order = judge.order > 1 and judge.order
+    options = {"argnums": subject.argnums, "settings": case.settings, "order": order, "rtol": judge.rtol}
     code += [f"{name}={value!r}" for name, value in options.items() if value] + [f"seed={case.seed}"]
+    code += ["dtype=np.float64"] if judge.dtype == np.float64 else []
     code += [f"oracle={name_of(subject.oracle, 'oracle')}"] if subject.oracle else []
     call = "check_module(module" if subject.module is not None else f"check_gradients({subject.name}"
     reproduction = f"to reproduce:\n    {call}, {', '.join(code)})"
@@ -77,7 +81,7 @@ def _likely_cause(mismatch: Mismatch, others: Sequence[Mismatch]) -> str | None:
     if not np.isfinite(mismatch.found):
         return "0/0, 0 * inf or an overflow, in a rule or in a branch that np.where leaves out"
     if point.autograd()[position] is None:
-        return "no gradient reaches it: the path is cut by detach(), .data, .numpy() or no_grad()"
+        return "no gradient reaches it: its rule is None, or the path is cut by detach(), .data, .numpy() or no_grad()"
 
     def found_for(upstream: Array) -> Array:
         return replace(point, upstream=upstream).dense_autograd()[position]

@@ -45,16 +45,9 @@ class _Enough(BaseException):
 
 class Search:
     def __init__(
-        self,
-        subject: Subject,
-        given: Settings,
-        order: int,
-        rtol: float,
-        batch_sizes: Mapping[str, list[int]] | None = None,
-        guesses_shapes: bool = False,
+        self, subject: Subject, given: Settings, judge: Judge, batch_sizes: Mapping[str, list[int]] | None = None
     ) -> None:
-        self.subject, self.given, self.batch_sizes = subject, given, batch_sizes
-        self.judge = Judge(settings.count("order", order), settings.number("rtol", rtol, 0, 1), guesses_shapes)
+        self.subject, self.given, self.judge, self.batch_sizes = subject, given, judge, batch_sizes
         self.verdicts: dict[Group | None, list[Verdict]] = defaultdict(list)
         self.failures: list[Failure] = []
 
@@ -166,18 +159,18 @@ class Search:
             if verdict.confirmed and not verdict.failure:
                 failure = replace(failure, cause=cause)
                 break
-        return report.of(failure, failures, self.judge.order, self.judge.rtol)
+        return report.of(failure, failures, self.judge)
 
     def _coverage_report(self) -> str | None:
         verdicts, name = self._all_verdicts(), self.subject.name
         unreached = set.intersection(*[v.unreached for v in verdicts if v.unreached is not None] or [set()])
         if unreached:
-            return (
-                f"{name}: no gradient reaches {', '.join(sorted(unreached))}. Use it in forward, "
-                "remove it, or freeze it with requires_grad = False."
-            )
+            advice = "Use it in forward, remove it, or freeze it with requires_grad = False"
+            if self.subject.module is None:
+                advice = "Each input in argnums must be used, and needs a rule that is not None"
+            return f"{name}: no gradient reaches {', '.join(sorted(unreached))}. {advice}."
         counts = Counter({key: 0 for verdict in verdicts for key in verdict.wanted})
-        counts.update(key for verdict in verdicts for key in verdict.confirmed)
+        counts.update(key for verdict in verdicts for key in verdict.confirmed if key in verdict.wanted)
         count, (order, argument) = min(((n, key) for key, n in counts.items()), default=(0, (1, "any argument")))
         unsettled = [group for group in self._groups() if self.verdicts[group] and not self._is_settled(group)]
         if unsettled and any(verdict.confirmed for verdict in verdicts):

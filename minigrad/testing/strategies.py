@@ -11,7 +11,20 @@ from minigrad.arrays import Array, Shape
 Shapes: TypeAlias = Shape | st.SearchStrategy[Shape]
 
 # Kinds of values. The restricted ones let a function such as log or arcsin be defined on a whole array.
-_KINDS = ("whole", "ordinary", "positive", "unit", "zeros", "wide", "small", "large", "huge", "above one", "negative")
+_KINDS = (
+    "whole",
+    "ordinary",
+    "positive",
+    "unit",
+    "zeros",
+    "wide",
+    "small",
+    "large",
+    "huge",
+    "above one",
+    "negative",
+    "all zero",
+)
 
 
 # A loop over chunks can be wrong only where there is more than one.
@@ -41,6 +54,7 @@ def _values(kind: str, shape: Shape, seed: int, digits: int) -> Array:
         "large": sign * 10 ** (2 * uniform + 0.75),
         "huge": sign * 10 ** (uniform + 2.75),  # Past where exp overflows.
         "above one": 1.5 + 10 ** (3 * uniform - 1),
+        "all zero": np.zeros(shape),  # Where a norm or a standard deviation is 0, and a rule may divide by it.
         "negative": -(10 ** (3 * uniform - 1.5)),
     }[kind]
     unit = 10 ** (digits - 1 - np.floor(np.log10(np.abs(values) + (values == 0))))

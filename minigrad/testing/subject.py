@@ -14,6 +14,7 @@ from minigrad.errors import SettingError, ShapeError, ignoring_errors
 from minigrad.nn.module import Module, set_mode
 from minigrad.ops.guard import positional_names
 from minigrad.ops.op import Op
+from minigrad.ops.registry import NUMPY_FUNCTIONS
 from minigrad.state import Snapshot
 from minigrad.testing.borrowing import Borrowed
 from minigrad.testing.calls import Arguments, is_float, repeatable
@@ -24,9 +25,18 @@ class Subject:
     """A function or, with `as_module`, a Module whose parameters, buffers and mode are varied too."""
 
     def __init__(
-        self, function: Function, borrowed: Borrowed, as_module: bool, oracle: Function | None, given: Settings
+        self,
+        function: Function,
+        borrowed: Borrowed,
+        as_module: bool,
+        oracle: Function | None,
+        given: Settings,
+        argnums: int | Sequence[int] | None = None,
     ) -> None:
         self.function, self.borrowed, self.oracle = function, borrowed, oracle
+        self.argnums = argnums if argnums is None else tuple(np.atleast_1d(argnums).tolist())
+        op = NUMPY_FUNCTIONS.get(function) if isinstance(function, np.ufunc) else function
+        self.claims_complex = isinstance(op, Op) and op.complex and not op.built_in
         self.module = function if as_module and isinstance(function, Module) else None
         self.forward = function.forward if isinstance(function, Module) else function
         self.name = type(function).__name__ if isinstance(function, Module) else name_of(function, "f")
@@ -42,6 +52,22 @@ class Subject:
                 f"{self.name} has no setting {unknown[0]!r}. It has {[*self.keywords, *self.attributes]}."
             )
 
+    def arguments(self, values: Sequence[Any]) -> Arguments:
+        """The inputs in `argnums` are checked. Without it, all the floats are, unless their rule is None."""
+        names, rules = self.required + self.optional, self.function.rules if isinstance(self.function, Op) else ()
+        if self.argnums is None:
+            return Arguments(names, values, [i for i in range(len(values)) if i >= len(rules) or rules[i]])
+        count = len(values)
+        arguments = Arguments(
+            names, values, [i % count for i in self.argnums if type(i) is int and -count <= i < count]
+        )
+        if not 0 < len(set(arguments.moving)) == len(self.argnums):
+            raise SettingError(
+                f"argnums must give the positions of float inputs, each once, but it is {self.argnums}. "
+                f"{self.name} is called with {arguments.names}."
+            )
+        return arguments
+
     def variation(self, seed: int, arguments: int, given: Settings) -> Variation:
         choices = keyword_choices(self.forward, None if isinstance(self.function, Op) else arguments)
         if self.oracle is not None:  # A formula that lacks a setting is for its default.
@@ -50,13 +76,11 @@ class Subject:
 
 
 class Case:
-    """One call, as a function of just the arrays to differentiate: float arguments, and then a module's parameters."""
+    """One call, as a function of just the arrays to differentiate: arguments, then imaginary parts or parameters."""
 
     def __init__(self, subject: Subject, values: Sequence[Any], variation: Variation) -> None:
         self.subject, self.values, self.variation, self.seed = subject, values, variation, variation.seed
-        rules = subject.function.rules if isinstance(subject.function, Op) else ()
-        constants = {position for position, rule in enumerate(rules) if rule is None}
-        self.arguments = Arguments(subject.required + subject.optional, values, constants)
+        self.arguments = subject.arguments(values)
         self.settings = variation.tried_settings | variation.settings
         self.keywords = {
             name: value
@@ -67,10 +91,18 @@ class Case:
         self.parameters: dict[str, Any] = {}
         self.function: Callable[..., Tensor] = repeatable(self._call, self.seed)
 
-        self.inputs = dict(self.arguments.arrays)
+        self.imaginary = self._imaginary_parts() if subject.claims_complex and variation.is_complex else {}
+        self.inputs = self.arguments.arrays | self.imaginary
         if subject.module is not None:
             self._prepare(subject.module)
+        self.must_be_reached = self.arguments.arrays if subject.argnums else self.parameters
         subject.borrowed.find_what_is_used_by(lambda: self.function(*[Tensor(x, True) for x in self.inputs.values()]))
+
+    def _imaginary_parts(self) -> dict[str, Array]:
+        """Real inputs hide a stray conjugate. Some stay real, as an op may take a complex z beside a real scale."""
+        rng, arrays = np.random.default_rng([self.seed, 3]), self.arguments.arrays
+        parts = {f"{name}.imag": np.array(rng.standard_normal(x.shape).round(2)) for name, x in arrays.items()}
+        return {name: part for name, part in parts.items() if rng.random() < 0.7} or parts
 
     def _prepare(self, module: Module) -> None:
         self.subject.borrowed.reset(np.float64)
@@ -106,6 +138,9 @@ class Case:
         for parameter, tensor in zip(self.parameters.values(), tensors[count:]):
             rebind(parameter, tensor)
         given = [self._own(x, dtype) if is_float(x) else x for x in self.arguments.replaced(tensors[:count])]
+        for name, part in zip(self.imaginary, tensors[count:]):
+            position = self.arguments.names.index(name.removesuffix(".imag"))
+            given[position] = given[position] + 1j * part
         return self.subject.function(*given, **self.keywords)
 
     def _own(self, x: Any, dtype: Any) -> Tensor:
@@ -120,7 +155,7 @@ class Case:
 
     def oracle_gradients(self) -> list[Array] | None:
         oracle = self.subject.oracle
-        if oracle is None:
+        if oracle is None or self.imaginary:  # The formula is for real inputs.
             return None
         keywords = {name: value for name, value in self.keywords.items() if name in parameters_of(oracle)}
         result = oracle(*self.arguments.replaced([]), **keywords)

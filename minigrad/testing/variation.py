@@ -27,6 +27,7 @@ class Variation:
     moves_state: bool  # Weights and running statistics of exactly 0 or 1 can hide a bug.
     transposes_inputs: bool
     transposes_upstream: bool
+    is_complex: bool  # Only for an op that is declared with complex=True.
 
     @classmethod
     def of(cls, seed: int, given: Settings, choices: Choices) -> Variation:
@@ -36,7 +37,9 @@ class Variation:
             rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
             if name not in given and rng.random() < 0.8:
                 tried[name] = values[(seed // 4 + seed) % len(values)]
-        return cls(seed, given, tried, seed % 3 < 2, seed % 2 == 1, seed % 5 in (2, 4), seed % 5 in (3, 4))
+        return cls(
+            seed, given, tried, seed % 3 < 2, seed % 2 == 1, seed % 5 in (2, 4), seed % 5 in (3, 4), seed % 3 == 1
+        )
 
     def plainer(self) -> Iterator[tuple[str, Variation]]:
         """This variation with one thing put back, and what to say if a bug goes away with it."""
@@ -48,6 +51,9 @@ class Variation:
             advice = "Look for ravel('K') or a write to a reshape"
             cause = f"a rule depends on memory order, as it is right in C order. {advice}"
             yield cause, replace(self, transposes_inputs=False, transposes_upstream=False)
+        if self.is_complex:
+            cause = "a rule is right for real inputs only. For a complex derivative f', it is g * f'(z), with no conj"
+            yield cause, replace(self, is_complex=False)
 
 
 def is_realistic(seed: int) -> bool:

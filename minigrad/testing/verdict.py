@@ -5,9 +5,11 @@ from __future__ import annotations
 import dis
 import traceback
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
+from minigrad import settings
 from minigrad.autograd import Tensor
 from minigrad.errors import BatchSizeError, GraphError, KinkError, RuleShapeError, UnsupportedError
 from minigrad.ops.op import Op
@@ -39,18 +41,25 @@ class Verdict:
     overflows: bool = False
     in_float32: Failure | None = None  # Reported only if the rules are right.
     is_excusable: bool = False  # That failure is in the gradient alone, after an overflow that spared the result.
-    unreached: set[str] | None = None  # The parameters that no gradient came to.
+    unreached: set[str] | None = None  # The parameters, and the inputs in `argnums`, that no gradient came to.
 
 
 @dataclass
 class Judge:
     order: int
     rtol: float
-    guesses_shapes: bool
+    dtype: Any  # The lowest precision that the function must work in.
+    guesses_shapes: bool = False
     whole_checks_left: int = 2  # They are slow, and seldom depend on the values.
 
+    def __post_init__(self) -> None:
+        self.order, self.rtol = settings.count("order", self.order), settings.number("rtol", self.rtol, 0, 1)
+        settings.choice("dtype", np.dtype(self.dtype).name, ("float32", "float64"))
+        self.dtype = np.dtype(self.dtype)
+
     def __call__(self, case: Case) -> Verdict:
-        verdict = Verdict([(order + 1, name) for name in case.inputs for order in range(self.order)])
+        names = [name for name in case.inputs if name not in case.imaginary]  # An op may refuse some complex inputs.
+        verdict = Verdict([(order + 1, name) for name in names for order in range(self.order)])
         point = self._first_point(case, verdict)
         if point is None:
             return verdict
@@ -60,18 +69,19 @@ class Judge:
                 verdict.discarded = "it computed in float32. Convert what it uses with .astype(np.float64)"
                 return verdict
             verdict.unreached = {
-                name for name, g in zip(case.inputs, point.autograd()) if g is None and name in case.parameters
+                name for name, g in zip(case.inputs, point.autograd()) if g is None and name in case.must_be_reached
             }
             fault = conduct.impurity(point)
             for order in range(1, 1 if fault else self.order + 1):
                 stage = ORDINALS.get(order, f"derivative of order {order}")
                 if not self._compared(case, point, order, expected, verdict):
                     break
-            fault = fault or conduct.promotion(point)
-            breakdown, verdict.is_excusable = conduct.float32_breakdown(point)
-            verdict.in_float32 = breakdown and _failure(case, breakdown)
+            if self.dtype == np.float32:
+                fault = fault or conduct.promotion(point)
+                breakdown, verdict.is_excusable = conduct.float32_breakdown(point)
+                verdict.in_float32 = breakdown and _failure(case, breakdown)
             if not fault and self.whole_checks_left and verdict.confirmed:
-                fault = conduct.whole_fault(case, point)
+                fault = conduct.whole_fault(case, point, self.dtype)
                 self.whole_checks_left -= fault is None
             verdict.failure = fault and _failure(case, fault)
         except Mismatch as mismatch:
@@ -128,7 +138,8 @@ class Judge:
 
 
 def _failure(case: Case, fault: conduct.Fault) -> Failure:
-    return Failure(case, fault.headline, [f"likely cause: {fault.cause}"] * bool(fault.cause))
+    details = [fault.cause and f"likely cause: {fault.cause}", fault.advice]
+    return Failure(case, fault.headline, [line for line in details if line])
 
 
 def _is_deliberate(error: Exception) -> bool:
