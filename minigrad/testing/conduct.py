@@ -9,7 +9,7 @@ from minigrad import tree
 from minigrad.arrays import Array
 from minigrad.autograd import Tensor
 from minigrad.autograd.graph import Node
-from minigrad.errors import CompileError, KinkError, NonFiniteError
+from minigrad.errors import CompileError, NonFiniteError
 from minigrad.loans import usual_type
 from minigrad.nn.module import Module
 from minigrad.ops import plain
@@ -119,7 +119,7 @@ def _hidden_promotion(nodes: list[Node]) -> Fault | None:
 
 
 def _promoted_by(name: str) -> Fault:
-    cause = f"{name} uses a float64 array, a NumPy scalar such as np.sqrt(2), or a mask times a Python float"
+    cause = f"{name} uses a float64 array, a scalar such as np.sqrt(2) or a mask times 1.0, or returns a Python float"
     return Fault("forward pass promotes float32 to float64", cause, _WITHOUT_FLOAT32)
 
 
@@ -132,12 +132,9 @@ def float32_breakdown(point: Point) -> tuple[Fault | None, bool]:
     except Exception:  # A forward function may refuse float32. If it does not, its rules must take float32 too.
         return None, False
     part = "result" if not np.isfinite(value).all() else "gradient"
-    double = replace(point, inputs=[x.astype(float) for x in single.inputs])
-    try:
-        if part == "gradient" and all(np.isfinite(g).all() for g in single.dense_autograd()):
-            return None, False
-    except KinkError:
+    if part == "gradient" and all(np.isfinite(g).all() for g in single.dense_autograd()):
         return None, False
+    double = replace(point, inputs=[x.astype(float) for x in single.inputs])
     try:
         results = [double.centre] if part == "result" else [double.centre, *double.dense_autograd()]
     except Exception:

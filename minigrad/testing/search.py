@@ -185,6 +185,8 @@ class Search:
 
 
 def _reason(verdicts: list[Verdict]) -> str:
+    if verdicts and not any(verdict.wanted for verdict in verdicts):
+        return "No input is a float with a rule. Whole numbers have no gradient, so write 1.0 for 1"
     reasons = Counter(verdict.discarded for verdict in verdicts if verdict.discarded).most_common(1)
     return f"Most often {reasons[0][0]}" if reasons else "The inputs sat on kinks or were lost in rounding"
 

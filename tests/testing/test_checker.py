@@ -87,12 +87,12 @@ BUGS = {
     "whole path detached": (lambda x: np.sin(x.detach()), {}, "cut by detach"),
     "one path detached": (lambda x: x * x.detach(), {}, "0.5 times"),
     "rule changes its inputs": (sine(scaled_in_place), {}, "changes its inputs"),
-    "rule promotes float32": (sine(lambda g, out, x: g * np.cos(x) * np.float64(1)), {}, "promotes float32"),
-    "mask promotes float32": (
-        make(lambda x: np.maximum(x, 0), lambda g, out, x: g * ((x > 0) * 1.0)),
+    "forward promotes float32": (
+        make(lambda x: np.sin(x) * np.float64(1), lambda g, out, x: g * np.cos(x)),
         {},
-        "promotes float32",
+        "forward pass promotes float32",
     ),
+    "forward returns a Python float": (make(lambda x: float(x.sum()), lambda g, out, x: g + 0 * x), {}, "Python float"),
     "second derivative": (sine(lambda g, out, x: g * slope_without_a_rule(x)), {"order": 2}, "second derivative is"),
     "rule cannot run on Tensors": (sine(lambda g, out, x: g * np.cos(np.asarray(x))), {"order": 2}, "raised"),
     "tiny function": (make(lambda x: 1e-10 * np.sin(x), lambda g, out, x: 2e-10 * g * np.cos(x)), {}, "2 times"),
@@ -113,6 +113,8 @@ AWKWARD = {
     "kinks that coincide": lambda x: 2 * F.relu(x) - 3 * F.relu(-x),
     "kinks that cancel": lambda x: F.relu(x) - F.relu(-x),
     "kink in a user's op": make(lambda x: np.maximum(x, 0), lambda g, out, x: g * (x > 0)),
+    "rule returns float64": sine(lambda g, out, x: g * np.cos(x) * np.float64(1)),
+    "mask makes a rule float64": make(lambda x: np.maximum(x, 0), lambda g, out, x: g * ((x > 0) * 1.0)),
     "ties": lambda x, y: np.maximum(x, y).max(),
     "median": lambda x: np.sort(x, axis=None)[x.size // 2],
     "steps": lambda x: np.floor(x) * x + np.sign(x),
@@ -185,7 +187,8 @@ def test_a_check_that_checked_nothing_fails(function):
 
 
 def test_a_check_with_no_float_argument_fails():
-    assert "checked almost nothing" in report_of(check_gradients, lambda x: x * 2, strategies.labels(3, 5))
+    assert "No input is a float" in report_of(check_gradients, lambda x: x * 2, strategies.labels(3, 5), examples=5)
+    assert "No input is a float with a rule" in report_of(check_gradients, sine(None), np.ones(2))
 
 
 @pytest.mark.sweep
