@@ -11,20 +11,7 @@ from minigrad.arrays import Array, Shape
 Shapes: TypeAlias = Shape | st.SearchStrategy[Shape]
 
 # Kinds of values. The restricted ones let a function such as log or arcsin be defined on a whole array.
-_KINDS = (
-    "whole",
-    "ordinary",
-    "positive",
-    "unit",
-    "zeros",
-    "wide",
-    "small",
-    "large",
-    "huge",
-    "above one",
-    "negative",
-    "all zero",
-)
+_KINDS = ("whole", "ordinary", "positive", "unit", "zeros", "wide", "small", "large", "huge", "above one", "negative")
 
 
 # A loop over chunks can be wrong only where there is more than one.
@@ -54,7 +41,6 @@ def _values(kind: str, shape: Shape, seed: int, digits: int) -> Array:
         "large": sign * 10 ** (2 * uniform + 0.75),
         "huge": sign * 10 ** (uniform + 2.75),  # Past where exp overflows.
         "above one": 1.5 + 10 ** (3 * uniform - 1),
-        "all zero": np.zeros(shape),  # Where a norm or a standard deviation is 0, and a rule may divide by it.
         "negative": -(10 ** (3 * uniform - 1.5)),
     }[kind]
     unit = 10 ** (digits - 1 - np.floor(np.log10(np.abs(values) + (values == 0))))
@@ -72,6 +58,8 @@ def arrays_like(draw: st.DrawFn, *each_shape: Shape) -> tuple[Array, ...]:
         kinds = [_KINDS[seed]] * len(kinds)
     elif seed < 3 or rng.random() < 0.7:
         kinds = kinds[:1] * len(kinds)
+    if seed >= 3 and rng.random() < 0.1:  # Here a norm or a standard deviation is 0, and a rule may divide by it.
+        return tuple(np.zeros(shape) for shape in each_shape)
     return tuple(_values(kind, shape, seed + i, digits) for i, (kind, shape) in enumerate(zip(kinds, each_shape)))
 
 

@@ -58,9 +58,8 @@ class Subject:
         if self.argnums is None:
             return Arguments(names, values, [i for i in range(len(values)) if i >= len(rules) or rules[i]])
         count = len(values)
-        arguments = Arguments(
-            names, values, [i % count for i in self.argnums if type(i) is int and -count <= i < count]
-        )
+        positions = [i % count for i in self.argnums if type(i) is int and -count <= i < count]
+        arguments = Arguments(names, values, positions)
         if not 0 < len(set(arguments.moving)) == len(self.argnums):
             raise SettingError(
                 f"argnums must give the positions of float inputs, each once, but it is {self.argnums}. "

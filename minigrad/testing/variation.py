@@ -37,9 +37,8 @@ class Variation:
             rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
             if name not in given and rng.random() < 0.8:
                 tried[name] = values[(seed // 4 + seed) % len(values)]
-        return cls(
-            seed, given, tried, seed % 3 < 2, seed % 2 == 1, seed % 5 in (2, 4), seed % 5 in (3, 4), seed % 3 == 1
-        )
+        transposes = seed % 5 in (2, 4), seed % 5 in (3, 4)
+        return cls(seed, given, tried, seed % 3 < 2, seed % 2 == 1, *transposes, is_complex=seed % 3 == 1)
 
     def plainer(self) -> Iterator[tuple[str, Variation]]:
         """This variation with one thing put back, and what to say if a bug goes away with it."""

@@ -84,6 +84,8 @@ class Judge:
                 fault = conduct.whole_fault(case, point, self.dtype)
                 self.whole_checks_left -= fault is None
             verdict.failure = fault and _failure(case, fault)
+        except KinkError as error:  # There is no derivative here to check, as for the vectors of equal eigenvalues.
+            verdict.discarded = f"it raised KinkError: {error}".rstrip(".")
         except Mismatch as mismatch:
             verdict.failure = Failure(case, f"{stage} is wrong", mismatch=mismatch)
         except Exception as error:
@@ -127,10 +129,7 @@ class Judge:
             _ = point.centre  # The surrogates' replacements are fitted on the first call, which must be this one.
             for _ in range(order - 1):
                 point = point.differentiated()
-            try:
-                comparison = Comparison(point).run()
-            except KinkError:
-                return False
+            comparison = Comparison(point).run()
             confirmed = comparison.confirmed
             is_smooth = not comparison.at_kink and all(np.isfinite(g).all() for g in comparison.found)
         verdict.confirmed += [(order, name) for position, name in enumerate(case.inputs) if position in confirmed]

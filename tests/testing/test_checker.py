@@ -169,6 +169,20 @@ def test_a_correct_function_raises_no_alarm(name, seed):
     check_gradients(AWKWARD[name], order=2, seed=seed)
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    "vectors",
+    [lambda a: np.linalg.eigh(a + a.T)[1], lambda a: np.linalg.svd(a)[0], lambda a: np.linalg.qr(a)[0]],
+    ids=["eigh", "svd", "qr"],
+)
+def test_a_matrix_whose_vectors_are_not_unique_is_discarded(vectors, seed):
+    function = lambda a: vectors(a) ** 2
+    check_gradients(function, (2, 2), seed=seed)
+    check_gradients(function, np.array([[1, 1e-9], [1e-9, 1]]), seed=seed)  # Its eigenvalues tie in float32 alone.
+    report = report_of(check_gradients, function, np.zeros((2, 2)), seed=seed)
+    assert "checked almost nothing" in report and "not unique" in report
+
+
 def test_the_input_is_shrunk_and_the_seed_decides_the_report():
     function = BUGS["sign"][0]
     report = report_of(check_gradients, function, seed=5)

@@ -3,6 +3,9 @@
 A model wrote them from the manual alone, before it read the checker or ran it on them.
 """
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 from checking import report_of
@@ -244,3 +247,14 @@ def test_a_wrong_answer_fails(name, seed):
 def test_an_answer_that_needs_float64_is_told_so(name, seed):
     op, inputs, _ = RIGHT[name]
     assert "pass dtype=np.float64" in report_of(check_gradients, op, *inputs, seed=seed)
+
+
+def test_the_manuals_marking_passes_the_answer_and_fails_half_of_it():
+    page = (Path(__file__).parents[2] / "docs" / "add-a-layer.md").read_text(encoding="utf-8")
+    section = page.partition("## Mark homework with pytest")[2].partition("\n## ")[0]
+    names = {"np": np, "mg": mg, "check_gradients": check_gradients, "strategies": strategies}
+    exec("".join(re.findall(r"```python\n(.*?)```", section, re.DOTALL)), names)
+    names["test_forward"]()
+    names["test_gradients"]()
+    names["dense"].defvjp(lambda g, out, x, w: g @ w.T, None)
+    assert "its rule is None" in report_of(names["test_gradients"])
