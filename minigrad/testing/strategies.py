@@ -58,6 +58,8 @@ def arrays_like(draw: st.DrawFn, *each_shape: Shape) -> tuple[Array, ...]:
         kinds = [_KINDS[seed]] * len(kinds)
     elif seed < 3 or rng.random() < 0.7:
         kinds = kinds[:1] * len(kinds)
+    if seed >= 3 and rng.random() < 0.1:  # Here a norm or a standard deviation is 0, and a rule may divide by it.
+        return tuple(np.zeros(shape) for shape in each_shape)
     return tuple(_values(kind, shape, seed + i, digits) for i, (kind, shape) in enumerate(zip(kinds, each_shape)))
 
 
