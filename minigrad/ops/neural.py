@@ -201,7 +201,7 @@ def lstm_step(from_input: Array, h: Array, c: Array, weight: Array) -> tuple[Arr
 @op
 def lstm_steps(from_inputs: Array, h: Array, c: Array, weight: Array) -> Array:
     """h and c after each time step, as (2, time, ...). As one op, it makes an eager LSTM four times quicker."""
-    hs, cs = [], []
+    hs, cs, weight = [], [], weight.T.copy().T  # Each step multiplies by its transpose, which is quicker in C order.
     for from_input in from_inputs:
         h, c = lstm_step(from_input, h, c, weight)
         hs.append(h)
