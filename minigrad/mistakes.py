@@ -2,10 +2,8 @@
 
 import contextlib
 import dis
-import linecache
 import os
 import re
-import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
@@ -128,6 +126,9 @@ def name_the_users_line(error: BaseException, function: object) -> None:
     """Start a refusal to compile with the user's own function and line, however deep in a library it arose."""
     if type(error) is not CompileError:
         return
+    import linecache  # Only now, as these are slow to import.
+    import traceback
+
     reason = re.sub(r"^Cannot compile (this function[:.]\s|.*, line \d+:\n.*\n)", "", str(error))
     codes = [each.__code__ for each in reachable(function) if type(each) is FunctionType]
     places = [(code, code.co_firstlineno) for code in codes[::-1]]  # The likeliest place goes last.

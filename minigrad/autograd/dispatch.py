@@ -44,7 +44,7 @@ def _add_at(called: np.ufunc, target: Any, key: Any, values: Any) -> None:
     parts, values = index.as_index(key), as_array(values)
     if not np.can_cast(values.dtype, target.dtype, "same_kind") or target.dtype == bool:
         return function(called.at, None, (target, key, values), {})  # type: ignore[no-any-return]
-    spread = np.broadcast_to(values.astype(target.dtype), plain(target)[parts].shape)
+    spread = np.broadcast_to(values.astype(target.dtype), target.detach()[parts].shape)
     target[...] = called(target, index.scatter_add(spread, indices=(parts,), shape=target.shape))
 
 

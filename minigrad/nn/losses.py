@@ -195,11 +195,12 @@ def cross_entropy(
     mistakes.check_input_of("CrossEntropyLoss", logits, axis)
     smoothing = label_smoothing and settings.number("label_smoothing", label_smoothing, 0, 1)
     has_labels = target.shape != logits.shape or logits.shape[axis] == 1
-    if has_labels and weight is None and reduction == "mean" and not smoothing:  # The usual call is one node.
+    is_usual = has_labels and weight is None and reduction == "mean" and not smoothing
+    if is_usual and plain(logits).size:  # It is one node.
         chosen, used = _one_hot(plain(target), logits.shape, axis, ignore_index)
         count = ops.cast(used, logits.dtype)
         shares, log_p = chosen * (1 / divisor(count)), ops.log_softmax(plain(logits), axis=axis)
-        return noted(ops.cross_entropy(logits, shares, log_p, axis=axis), count)
+        return noted(ops.cross_entropy(logits, shares, log_p=log_p, axis=axis), count)
     log_p = log_softmax(logits, axis)
     if has_labels:
         return _label_loss(log_p, target, weight, ignore_index, reduction, smoothing)

@@ -158,18 +158,18 @@ pick.defvjp(lambda g, out, x, chosen, divisor: chosen * (g / divisor), None, Non
 
 
 @op
-def cross_entropy(logits: Array, shares: Array, log_p: Array, *, axis: int) -> Array:
+def cross_entropy(logits: Array, shares: Array, *, log_p: Array, axis: int) -> Array:
     """-sum(shares * log_p), given log_p = log_softmax(logits). For a mean over N labels, each has the share 1 / N."""
     return -total(keep(log_p, shares != 0) * shares, None)
 
 
-def _cross_entropy_rule(g: Array, out: Array, logits: Array, shares: Array, log_p: Array, *, axis: int) -> Array:
+def _cross_entropy_rule(g: Array, out: Array, logits: Array, shares: Array, *, log_p: Array, axis: int) -> Array:
     # log_p has no graph, so a rule that is to be differentiated again starts from the logits.
     probabilities = softmax(logits, axis=axis) if isinstance(logits, Operand) else np.exp(log_p)
     return (probabilities * total(shares, axis, True) - shares) * g
 
 
-cross_entropy.defvjp(_cross_entropy_rule, None, None)
+cross_entropy.defvjp(_cross_entropy_rule, None)
 
 
 @op

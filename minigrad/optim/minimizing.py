@@ -25,7 +25,6 @@ _NEED_THE_HESSIAN = ("dogleg", "trust-exact")
 _USE_ITS_PRODUCTS = ("newton-cg", "trust-ncg", "trust-krylov", "trust-constr")
 _TWENTY_MORE_STEPS = {"method": "L-BFGS-B", "tol": 0, "options": {"maxiter": 20}}
 _CALLS_BEFORE_COMPILING = 25
-_FAR_TOO_HIGH = 1e6  # Times the first loss.
 _STAY_DEFINED = "Keep the parameters where it is defined, with bounds= or by a change of variables such as np.exp."
 
 
@@ -131,27 +130,23 @@ class _Problem:
         self.move_to(vector)
         return self.closure()
 
-    def _is_ordinary(self, vector: Array, loss: Tensor) -> bool:
-        """Whether a loss from compiled code needs none of the care that `_loss_at` takes."""
-        if self.first is None or not abs(value := loss.item()) < _FAR_TOO_HIGH * (abs(self.first) + 1):
-            return False
+    def _as_told_to_scipy(self, vector: Array, value: float, may_be_infinite: bool = False) -> float:
+        if self.steps_back and self.first is not None and not value < (high := 1e6 * (abs(self.first) + 1)):
+            # The step went much too far. Told of 1e300, SciPy would shrink it to nothing and call that converging.
+            self.undefined_at = self.undefined_at if math.isfinite(value) else vector.copy()
+            return high
+        if not (math.isfinite(value) or (may_be_infinite and value == math.inf)):
+            raise NonFiniteError(f"The loss is {value} at a point that SciPy tried. {_STAY_DEFINED}")
         if value < self.lowest:
             self.best, self.lowest = vector.copy(), value
-        return True
+        return value
 
     def _loss_at(self, vector: Array, may_be_infinite: bool = False) -> Tensor:
         loss = self._closure_at(vector)
         if not isinstance(loss, Tensor) or loss.size != 1:
             raise DTypeError(f"The closure must return the loss as a Tensor of one number, not {loss!r:.60}.")
-        value = loss.item()
-        if self.steps_back and self.first is not None and not value < (high := _FAR_TOO_HIGH * (abs(self.first) + 1)):
-            # The step went much too far. Told of 1e300, SciPy would shrink it to nothing and call that converging.
-            self.undefined_at = self.undefined_at if math.isfinite(value) else vector.copy()
-            return high + 0 * self.params[0].sum()
-        if not (math.isfinite(value) or (may_be_infinite and value == math.inf)):
-            raise NonFiniteError(f"The loss is {value} at a point that SciPy tried. {_STAY_DEFINED}")
-        if value < self.lowest:
-            self.best, self.lowest = vector.copy(), value
+        if (value := self._as_told_to_scipy(vector, loss.item(), may_be_infinite)) != loss.item():
+            return value + 0 * self.params[0].sum()
         if self.first is None:
             self.first = value
             if not math.isclose(value, again := self.closure().item(), rel_tol=1e-12):
@@ -169,14 +164,16 @@ class _Problem:
         return np.concatenate([np.zeros_like(p) if g is None else g for g, p in zip(parts, self.params)], None)
 
     def loss(self, vector: Array) -> float:
-        if (loss := self._quick_loss(vector)) is not None and self._is_ordinary(vector, loss):
-            return float(loss.item())
+        if self.first is not None and (loss := self._quick_loss(vector)) is not None:
+            return self._as_told_to_scipy(vector, loss.item(), may_be_infinite=True)
         return float(self._loss_at(vector, may_be_infinite=True).item())
 
     def loss_and_gradient(self, vector: Array) -> tuple[float, Array]:
-        both = self._quick_both(vector)
-        if both is not None and self._is_ordinary(vector, both[0]) and np.isfinite(slopes := both[1].numpy()).all():
-            return both[0].item(), slopes.astype(float)
+        if self.first is not None and (both := self._quick_both(vector)) is not None:
+            if (value := self._as_told_to_scipy(vector, both[0].item())) != both[0].item():
+                return value, np.zeros_like(vector)
+            if np.isfinite(slopes := both[1].numpy()).all():
+                return value, slopes.astype(float)
         loss = self._loss_at(vector)
         if not loss.requires_grad:
             raise GraphError("The closure's loss has no graph. Compute it from the parameters, outside no_grad().")

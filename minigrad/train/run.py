@@ -68,7 +68,8 @@ class Run:
         """Call this again when the objects that have state may have changed."""
         parts = (self.model, self.loss, self.optimizer, self.scheduler)
         self.stateful = with_parts(part for part in parts if isinstance(part, Stateful))
-        self._first_snapshot, self._settings = Snapshot(self.stateful), self._settings_now()
+        self._first_snapshot = Snapshot(self.stateful)
+        self._settings: list[Any] | None = None
 
     def named_modules(self) -> dict[str, Module]:
         """Those of the model and of the loss."""
@@ -108,7 +109,7 @@ class Run:
         """Call this after an epoch in which the user's code has run."""
         if not self._may_compile:
             return
-        before, self._settings = self._settings, self._settings_now()
+        before, self._settings = self._settings or [], self._settings_now()
         if len(before) != len(self._settings) or not all(map(_is_same_setting, before, self._settings)):
             self.changed_at, self._choose_again_at = len(self.history), 0
             self.step.forget_programs()
@@ -139,6 +140,10 @@ class Run:
         return self.step.has_batch_norm and count % size == 1
 
     def train_epoch(self) -> None:
+        if self._settings is None:
+            for module in self.modules:  # A module gets this attribute when its mode is first set, which is no change.
+                module.training = module.training
+            self._settings = self._settings_now()
         if self._may_compile and len(self.history) >= self._choose_again_at:
             self._choose_backend()
         lr, stacks = self.optimizer.lr, self._stacks(self.training, self.batch_size, shuffle=True)

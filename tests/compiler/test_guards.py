@@ -341,3 +341,20 @@ def test_a_refused_function_has_changed_nothing_and_left_no_hook():
     with pytest.raises(CompileError, match="changes"):
         mg.compile(keeps)(np.ones(1))
     assert not hasattr(model, "last") and slots.n == 0 and dict(vars(nn.Linear)) == before
+
+
+@pytest.mark.parametrize("make", [lambda kind: kind(), lambda kind: kind], ids=["instance", "class"])
+@pytest.mark.parametrize("base", [object, nn.Module])
+def test_an_assignment_that_changes_nothing_at_first_is_not_dropped(make, base):
+    holder = make(type("Holder", (base,), {"is_stale": True, "__module__": __name__}))
+    holder.is_stale = True
+
+    def f(x):
+        holder.is_stale = True
+        return x + 1
+
+    compiled = mg.compile(f, backend="numpy")
+    with pytest.raises(CompileError, match="is_stale"):
+        compiled(np.ones(1))
+        holder.is_stale = False
+        compiled(np.ones(1))

@@ -105,3 +105,8 @@ def test_labels_with_trailing_axes_pick_along_the_class_axis(examples):
 def test_with_no_gradient_at_stake_a_saturated_prediction_gets_pytorchs_value():
     with mg.no_grad():
         assert F.binary_cross_entropy([1.0, 0, 1], [0, 0.25, 1], reduction="none").tolist() == [100, 25, 0]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_the_cross_entropy_of_no_examples_is_nan():
+    assert np.isnan(nn.CrossEntropyLoss()(np.zeros((0, 3)), np.zeros(0, int)).item())

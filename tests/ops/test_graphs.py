@@ -64,6 +64,17 @@ def test_add_at_takes_any_index_and_keeps_the_dtype(key, dtype):
     assert_array_equal(total.numpy(), expected, strict=True)
 
 
+def test_add_at_takes_indices_that_are_data():
+    def received(values, receivers):
+        total = np.zeros_like(values)
+        np.add.at(total, receivers, values)
+        return total
+
+    compiled, values = mg.compile(received), Tensor([1.0, 2, 4])
+    assert [compiled(values, each).tolist() for each in (TARGETS, 2 - TARGETS)] == [[2, 0, 5], [5, 0, 2]]
+    assert mg.vmap(received, (None, 0))(values, np.stack([TARGETS, 2 - TARGETS])).tolist() == [[2, 0, 5], [5, 0, 2]]
+
+
 @pytest.mark.parametrize("shape", [(4,), (2, 1, 4), (0, 4)])
 def test_a_sparse_product_takes_any_leading_axes_and_keeps_float32(shape):
     x, matrix = np.ones(shape, np.float32), DENSE.astype(np.float32)

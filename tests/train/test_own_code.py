@@ -3,7 +3,9 @@
 import contextlib
 import io
 import logging
+import os
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -45,10 +47,13 @@ WITH_EFFECTS = [
     "h = noisy(h)",
     "h = counted(h)",
     "self.last = h.numpy()",
+    "np.ones(1).tofile(os.devnull)",
     "h = -h if h.sum() > 0 else h",
 ]
 SOURCE = """
 LOG, SETTINGS, TALLY = [], {{"share": 0.3, "calls": 0}}, np.zeros(1)
+FLAGS = type("Flags", (), {{"__module__": "own"}})()
+FLAGS.is_set = False
 
 @mg.op
 def clipped(x):
@@ -89,7 +94,15 @@ def fitted(lines, callback=None, epochs=3, **options):
     """The history, the numbers that the run leaves, and every other mark that it makes."""
     output, logger = io.StringIO(), logging.Logger("layer")
     logger.addHandler(logging.StreamHandler(output))
-    names = {"np": np, "mg": mg, "nn": nn, "random": random, "logger": logger, "__name__": "own"}
+    names = {
+        "np": np,
+        "mg": mg,
+        "nn": nn,
+        "os": SimpleNamespace(devnull=os.devnull),
+        "random": random,
+        "logger": logger,
+        "__name__": "own",
+    }
     exec(SOURCE.format("\n        ".join(lines)), names)
     mg.manual_seed(0), np.random.seed(0), random.seed(0)
     model = names["Layer"]()
@@ -144,6 +157,40 @@ def test_a_global_that_a_callback_keeps_changing_means_eager_steps(monkeypatch):
     history, numbers, _ = fitted(PURE[1:2], anneal, epochs=8)
     assert history.backend == "eager" and len(traces) == 1
     assert_allclose(numbers, fitted(PURE[1:2], anneal, epochs=8, compile=False)[1], 1e-9)
+
+
+def test_a_flag_that_forward_sets_and_a_callback_clears_is_set_in_every_epoch():
+    seen = []
+
+    def clear(epoch, names):
+        seen.append(names["FLAGS"].is_set)
+        names["FLAGS"].is_set = False
+
+    fitted(["FLAGS.is_set = True"], clear, epochs=4)
+    assert seen == [True] * 4
+
+
+def test_validation_is_not_taken_for_a_change(monkeypatch):
+    monkeypatch.setattr(fit_step, "STEPS_FOR_REPLAY", 10)
+    assert fitted(PURE[:1], validation=(X, Y))[0].backend == QUICKEST
+
+
+def test_a_closure_writes_to_a_tensor_once_for_each_evaluation(monkeypatch):
+    w, count, evaluations = nn.Parameter(np.linspace(-1.2, 0.5, 5)), mg.Tensor(0.0), []
+    judge = optim.minimizing._Problem._as_told_to_scipy
+    monkeypatch.setattr(
+        optim.minimizing._Problem,
+        "_as_told_to_scipy",
+        lambda self, *args, **more: evaluations.append(1 + (self.first is None)) or judge(self, *args, **more),
+    )
+
+    def closure():
+        count[...] += 1
+        return valley(w) + np.where(w[0] > 0.9, np.inf, 0)
+
+    with contextlib.suppress(mg.errors.NonFiniteError):
+        optim.minimize(closure, [w])
+    assert count.item() == sum(evaluations) > 50
 
 
 def test_the_estimators_follow():

@@ -24,8 +24,9 @@ _GOES_ON = (
     *("LOAD_", "STORE_FAST", "CALL", "PRECALL", "PUSH_NULL", "KW_NAMES", "BUILD_", "BINARY_", "UNARY_", "COMPARE_OP"),
     *("FORMAT_", "CONVERT_VALUE", "LIST_", "DICT_", "MAKE_FUNCTION", "SET_FUNCTION", "GET_ITER", "COPY", "SWAP", "NOP"),
 )
-# Ways to reach values that no guard would see.
+# Ways to reach what no guard would see.
 _BACK_DOORS = {"__getattribute__", "__globals__", "__closure__", "__builtins__", "__subclasses__", "__code__"}
+_BACK_DOORS |= {"tofile", "dump"}  # With these, an array writes a file.
 
 
 class Reference(NamedTuple):

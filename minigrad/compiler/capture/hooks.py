@@ -44,7 +44,7 @@ def release(owner: object) -> list[str]:
         return []
     assigned = []
     for (kind, name), original in _replaced.items():
-        if not any(vars(kind).get(name, ABSENT) is each for each in (original, _hooks.get((kind, name)))):
+        if vars(kind).get(name, ABSENT) is not _hooks.get((kind, name)):  # Even if it was given the value that it had.
             assigned.append(f"{kind.__name__}.{name}")
         if original is not ABSENT:
             type.__setattr__(kind, name, original)
@@ -95,10 +95,22 @@ def _lookup_hook(kind: Any, own: Any) -> Callable[[Any, str], Any]:
     return __getattribute__
 
 
+def _assignment_hook(kind: Any, own: Any) -> Callable[[Any, str, Any], None]:
+    """A program makes no assignments. That is right only while the attribute already has the value, so guard it."""
+
+    def __setattr__(instance: Any, name: str, value: Any) -> None:
+        if (listening := listener.get()) is not None:
+            without_hooks(listening.on_lookup, instance, name, _getframe(1))
+        (super(kind, instance).__setattr__ if own is ABSENT else own.__get__(instance))(name, value)
+
+    return __setattr__
+
+
 def watch_instances(kind: type) -> None:
     """Report every lookup on an instance, whether by a dot, getattr, a format string, `match` or a library."""
     if (kind, "__getattribute__") not in _replaced:
         _install(kind, "__getattribute__", _lookup_hook(kind, attribute_of(kind, "__getattribute__")))
+        _install(kind, "__setattr__", _assignment_hook(kind, vars(kind).get("__setattr__", ABSENT)))
 
 
 class _AttributeHook:
