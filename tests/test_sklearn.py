@@ -89,6 +89,7 @@ def test_the_default_network_is_as_accurate_as_scikit_learns():
     assert ours > theirs - 0.01
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("unit", ["D", "ms", "ns"])
 def test_dates_are_refused_whatever_their_unit(unit, table):
     days = np.arange("2020-01-01", "2020-01-09", dtype="datetime64[D]").astype(f"datetime64[{unit}]")

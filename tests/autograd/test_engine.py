@@ -28,6 +28,7 @@ def no_collector():
     gc.enable()
 
 
+@pytest.mark.sweep
 def test_a_deep_graph_is_differentiated_and_freed_without_recursion():
     x = y = leaf(1)
     for _ in range(100_000):

@@ -147,6 +147,7 @@ class Twins(RuleBasedStateMachine):
         assert self.twins[1].step.eager_calls == 0
 
 
+@pytest.mark.sweep
 @BACKENDS
 def test_twins_stay_together_through_every_kind_of_change(backend):
     budget = settings(share_of_examples(backend, 0.6, 0.2), stateful_step_count=10)

@@ -30,6 +30,7 @@ def test_a_long_fit_is_as_an_eager_one_with_whatever_llvmlite_is_here():
     assert_allclose(trained(), trained(compile=False), rtol=1e-10)
 
 
+@pytest.mark.sweep
 @needs_kernels
 @pytest.mark.parametrize(
     ("fault", "words"),

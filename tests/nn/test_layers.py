@@ -6,6 +6,7 @@ from importlib import import_module
 
 import numpy as np
 import pytest
+import scipy.sparse
 import scipy.special
 from numpy.testing import assert_allclose, assert_array_equal
 from numpy_cases import CASES
@@ -78,6 +79,8 @@ LAYERS = [
     (nn.RNN(2, 2, nonlinearity="relu", batch_first=True), (2, 2)),
     (nn.GRU(1, 2, bidirectional=True, batch_first=True), (2, 1)),
     (nn.LSTM(1, 2, proj_size=1, batch_first=True), (2, 1)),
+    (nn.LSTM(1, 2, batch_first=True), (3, 1)),
+    (nn.Sequential(lambda x: x @ scipy.sparse.eye_array(3, 2, k=-1, dtype=np.float32)), (2, 3)),
     (Branches(), (2, 2)),
     (Attention(), (2, 3), (3, 3), (3, 1)),
     (nn.MSELoss(), (3,), (3,)),
@@ -86,6 +89,7 @@ LAYERS = [
     (nn.BCELoss([1, 2, 3]), unit(2, 3), unit(2, 3)),
     (nn.BCEWithLogitsLoss(pos_weight=[1, 2, 3]), S.arrays((2, 3)), unit(2, 3)),
     (nn.NLLLoss([1, 2, 3], ignore_index=1), S.arrays((4, 3)), S.labels(4, 3)),
+    (nn.NLLLoss(), S.arrays((4, 3)), S.labels(4, 3)),
     (nn.CrossEntropyLoss(), S.arrays((2, 3)), S.labels(2, 3)),
     (nn.CrossEntropyLoss(label_smoothing=0.1), S.arrays((2, 3, 2)), S.labels((2, 2), 3)),
     (nn.CrossEntropyLoss([1, 2, 3]), S.arrays((2, 3)), unit(2, 3)),
@@ -117,7 +121,7 @@ def test_every_op_with_a_rule_and_every_numpy_function_is_checked(monkeypatch):
     for case in LAYERS:
         check_module(*case, order=2, examples=5)
 
-    modules = [import_module(f"minigrad.ops.{module.name}") for module in pkgutil.iter_modules(ops.__path__)]
+    modules = [import_module(module.name) for module in pkgutil.walk_packages(ops.__path__, "minigrad.ops.")]
     declared = {op for module in modules for op in vars(module).values() if isinstance(op, Op)}
     assert {op for op in declared if op.rules or op.joint_rule} - recorded == set()
     functions = {f for f in NUMPY_FUNCTIONS if not isinstance(f, np.ufunc) and f.__module__.startswith("numpy")}

@@ -26,6 +26,7 @@ def by_sarrus(a):
     return sum(a[0, i] * (a[1, i - 2] * a[2, i - 1] - a[1, i - 1] * a[2, i - 2]) for i in range(3))
 
 
+@pytest.mark.sweep
 @EVERY_WAY
 @pytest.mark.parametrize(
     "a",

@@ -81,6 +81,7 @@ def test_data_gives_the_same_result_however_it_is_held(tmp_path):
         assert fit(*form, batch_size=4)[1].loss == fit(x, Y, batch_size=4)[1].loss
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("dtype", "batch_size"), [("f", 100), ("d", 100), ("f", None), ("d", None)])
 def test_a_memory_map_is_never_copied_whole(tmp_path, dtype, batch_size):
     x, y = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", dtype, (4000, 2000)), np.zeros(4000)

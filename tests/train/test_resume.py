@@ -219,6 +219,7 @@ def notebook_cell(seed=0, **net):
     return model, call
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("edit", "words"),
     [
@@ -239,7 +240,7 @@ def test_an_edited_setting_is_refused_and_nothing_changes(tmp_path, edit, words,
     assert_equal(everything(), before)
 
 
-@pytest.mark.parametrize("stop_at", [2, 6])
+@pytest.mark.parametrize("stop_at", [pytest.param(2, marks=pytest.mark.sweep), 6])
 @pytest.mark.parametrize("seed_value", [0, None])
 @pytest.mark.parametrize("has_new_objects", [False, True])
 def test_the_same_call_resumes_bit_for_bit(tmp_path, capsys, monkeypatch, stop_at, seed_value, has_new_objects):

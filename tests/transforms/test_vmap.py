@@ -92,6 +92,7 @@ ONE_BY_ONE = batched.one_by_one
 PARTS = [1, -1, slice(1, None), slice(None, None, -1), None, ..., "each", "each", np.array([2, 0]), np.eye(3)[0] < 1]
 
 
+@pytest.mark.sweep
 @settings(max_examples=settings().max_examples * 4)
 @given(
     parts=st.lists(st.sampled_from(PARTS), min_size=1, max_size=3),
