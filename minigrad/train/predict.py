@@ -75,6 +75,7 @@ def _in_batches(model: Module, x: Array, first_size: int, size: int) -> NDArray[
 
 
 def _outputs(model: Module, x: Array) -> Array:
+    x = np.ascontiguousarray(x)  # A matrix product can round differently for a table that is stored by columns.
     try:
         with grad_mode(False):
             result = model(Tensor(x))

@@ -206,6 +206,7 @@ def notebook_cell(seed=0, **net):
     Net.shared, model = 0, Net(**net)
     optimizer = optim.SGD(model.parameters(), 0.02, momentum=0.9)
     options = {"optimizer": optimizer, "scheduler": optim.lr_scheduler.StepLR(optimizer, 1, 0.9), "batch_size": 10}
+    options["progress"] = False  # On a slow machine, it would print between the lines that a test reads.
 
     def call(path, stop_at=None, meddle=lambda model: None):
         def callback(history):
